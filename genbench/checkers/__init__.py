@@ -1,0 +1,1 @@
+"""Checkers measure outputs and summarise the measurements. Thresholds belong to the gate."""

@@ -1,0 +1,25 @@
+"""The failures that genbench explains itself. Each message names a cause and a remedy."""
+
+
+class GenbenchError(Exception):
+    """Shown as its message alone, without a traceback."""
+
+
+class InputError(GenbenchError):
+    """A bad argument or input, or a missing asset: exit 2."""
+
+
+class BrokenOutput(GenbenchError):
+    """An output that is missing, damaged or cannot be measured: the verdict is `fail`."""
+
+
+class RunError(GenbenchError):
+    """The run cannot go on: the verdict is `incomplete`, exit 3."""
+
+
+class Interrupted(BaseException):
+    """A signal asked the run to stop. Not an Exception, so that no library swallows it."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
