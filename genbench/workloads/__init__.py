@@ -1,0 +1,1 @@
+"""Workloads turn samples into outputs. They know nothing of LoadGen or run folders."""
