@@ -1,0 +1,13 @@
+"""Users' files and the official sets, read into samples."""
+
+from dataclasses import dataclass
+
+from genbench.records import AssetRecord, Sample
+
+
+@dataclass(frozen=True)
+class InputSet:
+    name: str  # the known set's name, else the file's or folder's
+    samples: tuple[Sample, ...]  # a sample's index is its position
+    official: str | None  # "vbench", "coco" or "librispeech" when the content is MLPerf's, wherever it lies
+    assets: dict[str, AssetRecord]  # hashes that change when any input changes
