@@ -1,0 +1,164 @@
+"""Word error rate: MLPerf's for English, and Whisper's basic one for other languages."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from rapidfuzz.distance import Levenshtein
+
+from genbench.errors import BrokenOutput, InputError
+from genbench.records import AssetRecord, Measurement, Sample, Tally
+
+MAX_TRANSCRIPT_BYTES = 4 << 20  # six hours of speech make about a tenth of this
+MAX_JOINED_WORDS = 3
+
+# Written without spaces between words, so errors are counted by character.
+BY_CHARACTER = frozenset({"zh", "yue", "ja", "th", "lo", "my", "km", "bo"})
+# Marks that writers may leave out: Hebrew points, and Arabic vowels with the stretching stroke.
+OPTIONAL_MARKS = re.compile("[\u0591-\u05bd\u05bf\u05c1\u05c2\u05c4\u05c5\u05c7\u064b-\u0652\u0670\u0640]")
+
+
+class WerChecker:
+    """Scores transcripts in .txt files. `language` is one of Whisper's codes."""
+
+    def __init__(self, language: str = "en") -> None:
+        language = re.split("[-_]", language.strip().lower())[0]
+        self.language = "en" if language == "english" else language
+
+    @property
+    def identity(self) -> dict[str, str]:
+        english = self.language == "en"
+        kind = "english" if english else "characters" if self.language in BY_CHARACTER else "basic"
+        return {
+            "judges": "mlperf" if english else "basic",
+            "language": self.language,
+            "normaliser": f"{kind}, openai-whisper {version('openai-whisper')}",
+        }
+
+    def prepare(self, samples: Sequence[Sample]) -> dict[str, AssetRecord]:
+        from whisper.tokenizer import LANGUAGES, TO_LANGUAGE_CODE
+
+        if self.language not in LANGUAGES:
+            code = TO_LANGUAGE_CODE.get(self.language)
+            remedy = f"Use {code}" if code else f"Use one of {', '.join(sorted(LANGUAGES))}"
+            raise InputError(f"{self.language!r} is not one of Whisper's language codes. {remedy}.")
+        letters = [c for sample in samples[:1000] for c in (sample.text or "")[:1000] if c.isalpha()]
+        if self.language == "en" and 2 * sum(c.isascii() for c in letters) < len(letters):
+            raise InputError(
+                "The transcripts are mostly not in the Latin alphabet, which is all that the English "
+                "scorer keeps. Name their language with --language."
+            )
+        return {}
+
+    def measure(
+        self, outputs: Sequence[tuple[Sample, Path]], device: str
+    ) -> Iterator[tuple[int, Measurement | BrokenOutput]]:
+        for sample, path in outputs:
+            try:
+                yield sample.index, self.compare(sample.text, read_transcript(path))
+            except BrokenOutput as broken:
+                yield sample.index, broken
+
+    def summarise(self, measured: Sequence[Sample], found: Mapping[int, Measurement]) -> dict[str, Tally]:
+        wer: Tally = {}
+        accuracy: Tally = {}
+        for sample in measured:
+            if sample.text is not None:
+                measurement = found[sample.index]
+                errors, words = measurement["errors"], measurement["words"]
+                wer[sample.index] = (100.0 * errors, words)
+                accuracy[sample.index] = (100.0 * (words - errors), words)
+        return {"wer": wer, "word_accuracy": accuracy} if any(words for _, words in wer.values()) else {}
+
+    def compare(self, reference: str | None, hypothesis: str) -> Measurement:
+        """Count errors and reference words. With no reference there is nothing to get wrong."""
+        said, heard = self.words(reference or ""), self.words(hypothesis)
+        pair = forgive_compounds(said, heard) if self.language == "en" else (said, heard)
+        return {
+            "errors": 0 if reference is None else _distance(*pair),
+            "words": len(said),
+            "reference": " ".join(said),
+            "hypothesis": " ".join(heard),
+        }
+
+    def words(self, text: str) -> list[str]:
+        if self.language == "en":
+            # MLPerf deletes other characters rather than spacing them: "3.5" is 35, and "café" is "caf".
+            return _english_normaliser()(re.sub(r"[^a-z0-9 '$%+-]", "", text.lower())).split()
+        words = _basic_words(text.replace("I", "\u0131") if self.language in ("tr", "az") else text)
+        return list("".join(words)) if self.language in BY_CHARACTER else words
+
+
+def read_transcript(path: Path) -> str:
+    """The text on one line. Other tools write a line for each segment, and some write UTF-16."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_TRANSCRIPT_BYTES + 1)
+        if len(data) > MAX_TRANSCRIPT_BYTES:
+            raise BrokenOutput(
+                f"{path.name} is over {MAX_TRANSCRIPT_BYTES >> 20} MiB, too long for a transcript"
+            )
+        text = data.decode(json.detect_encoding(data))
+    except FileNotFoundError:
+        raise BrokenOutput(f"{path.name} is missing") from None
+    except OSError as error:
+        raise BrokenOutput(f"{path.name} cannot be read ({error.strerror})") from error
+    except UnicodeDecodeError:
+        raise BrokenOutput(f"{path.name} is not UTF-8 or UTF-16 text") from None
+    if "\0" in text:  # what a crash leaves of a file that was never flushed
+        raise BrokenOutput(f"{path.name} is not text: it holds zero bytes")
+    return re.sub(r"[\r\n\t]+", " ", text)
+
+
+def forgive_compounds(reference: list[str], hypothesis: list[str]) -> tuple[list[str], list[str]]:
+    """Join two or three words wherever the other list has them as one at the same step.
+
+    As in MLPerf, the lists advance in step, so after an insertion or a deletion nothing more is forgiven.
+    """
+    said: list[str] = []
+    heard: list[str] = []
+    i = j = 0
+    steps = [(1, 1), *(step for n in range(2, MAX_JOINED_WORDS + 1) for step in ((n, 1), (1, n)))]
+    while i < len(reference) and j < len(hypothesis):
+        m, n = next(
+            ((m, n) for m, n in steps if "".join(reference[i : i + m]) == "".join(hypothesis[j : j + n])),
+            (1, 1),
+        )
+        said.append("".join(reference[i : i + m]))
+        heard.append("".join(hypothesis[j : j + n]))
+        i, j = i + m, j + n
+    return said + reference[i:], heard + hypothesis[j:]
+
+
+def _distance(reference: list[str], hypothesis: list[str]) -> int:
+    # rapidfuzz compares words by their hashes; numbering them leaves no room for a collision.
+    numbers = {word: number for number, word in enumerate(reference + hypothesis)}
+    return Levenshtein.distance([numbers[word] for word in reference], [numbers[word] for word in hypothesis])
+
+
+@cache
+def _english_normaliser() -> Callable[[str], str]:
+    from whisper.normalizers import EnglishTextNormalizer  # imports torch
+
+    return EnglishTextNormalizer()
+
+
+def _basic_words(text: str) -> list[str]:
+    """Whisper's basic normaliser, but keeping marks: it would cut Hindi or Thai words at every vowel sign."""
+    from whisper.normalizers import BasicTextNormalizer
+
+    def spaced(character: str) -> str:
+        category = unicodedata.category(character)
+        return " " if category[0] in "SP" else "" if category == "Cf" else character
+
+    def clean(lowered: str) -> str:
+        composed = unicodedata.normalize("NFKC", lowered).replace("i\u0307", "i")  # a lowered Turkish capital
+        return "".join(map(spaced, OPTIONAL_MARKS.sub("", composed)))
+
+    normaliser = BasicTextNormalizer()
+    normaliser.clean = clean
+    return normaliser(text).split()

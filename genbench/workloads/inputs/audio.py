@@ -1,0 +1,125 @@
+"""Audio of any common format, rate and channel count, as the 16 kHz mono that Whisper hears."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import av
+import numpy as np
+import soundfile
+import soxr
+
+from genbench.errors import InputError
+from genbench.records import Sample
+
+SAMPLE_RATE_HZ = 16_000
+GAP_S = 0.5  # the silence between the parts of a packed clip
+MAX_FILE_HOURS = 6
+SUFFIXES = (
+    *(".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".mp4"),
+    *(".aac", ".aif", ".aiff", ".webm", ".wma", ".sph"),
+)
+
+BLOCK_FRAMES = 1 << 18
+# FFmpeg also knows playlists, which would let a file name other files or addresses to read.
+FFMPEG_OPTIONS = {"format_whitelist": "wav,flac,mp3,ogg,mov,aac,aiff,matroska,asf,nistsphere"}
+
+Blocks = Iterator[tuple[np.ndarray, int]]  # mono float32, with its rate
+
+
+def read_clip(sample: Sample) -> np.ndarray:
+    """The whole clip as float32 mono at 16 kHz, its parts joined by silence."""
+    gap = np.zeros(round(GAP_S * SAMPLE_RATE_HZ), np.float32)
+    pieces = [piece for name in sample.audio for piece in (gap, *decode(Path(name)))]
+    return np.concatenate(pieces[1:])
+
+
+def count_frames(path: Path) -> int:
+    """The length at 16 kHz. It comes from decoding it all, since headers lie and damage can lie anywhere."""
+    return sum(len(block) for block in decode(path))
+
+
+def decode(path: Path) -> Iterator[np.ndarray]:
+    """Yield the file in blocks of float32 mono at 16 kHz, or raise InputError."""
+    frames = 0
+    try:
+        for block in _resampled(_blocks(path)):
+            if not np.isfinite(block).all():
+                raise InputError(f"{path} holds NaN or infinite samples. Replace it or leave it out.")
+            frames += len(block)
+            _check_length(path, frames / SAMPLE_RATE_HZ)
+            yield block
+    except (soundfile.SoundFileError, av.FFmpegError, OSError, ValueError) as error:
+        cause = getattr(error, "error_string", None) or getattr(error, "strerror", None) or error
+        raise InputError(
+            f"Cannot decode {path} ({cause}). Replace it with a whole WAV, FLAC, MP3, OGG or M4A file."
+        ) from error
+    if not frames:
+        raise InputError(f"{path} holds no audio. Replace it or leave it out.")
+
+
+def _check_length(path: Path, seconds: float) -> None:
+    if seconds > MAX_FILE_HOURS * 3600:
+        raise InputError(f"{path} is over the limit of {MAX_FILE_HOURS} hours for one file. Split it.")
+
+
+def _resampled(blocks: Blocks) -> Iterator[np.ndarray]:
+    nothing = np.zeros(0, np.float32)
+    stream, stream_rate = None, SAMPLE_RATE_HZ
+    for block, rate in blocks:
+        if rate != stream_rate:
+            if stream:
+                yield stream.resample_chunk(nothing, last=True)
+            stream, stream_rate = soxr.ResampleStream(rate, SAMPLE_RATE_HZ, 1), rate
+        yield stream.resample_chunk(block) if stream else block
+    if stream:
+        yield stream.resample_chunk(nothing, last=True)
+
+
+def _blocks(path: Path) -> Blocks:
+    with path.open("rb") as file:
+        # libsndfile reads MP3 too, but it guesses the length and its decoder writes to stderr.
+        plain = file.read(4) in (b"RIFF", b"RF64", b"fLaC", b"OggS", b"FORM")
+        file.seek(0)
+        try:
+            sound = soundfile.SoundFile(file) if plain else None
+        except soundfile.SoundFileError:  # a codec that only FFmpeg has
+            sound = None
+        if sound is not None:
+            with sound:
+                if 0 < sound.frames < 1 << 62:  # an encoder that wrote to a pipe leaves the length open
+                    yield from _libsndfile_blocks(path, sound)
+                    return
+        file.seek(0)
+        with av.open(file, "r", options=FFMPEG_OPTIONS, metadata_errors="ignore") as container:
+            yield from _ffmpeg_blocks(path, container)
+
+
+def _libsndfile_blocks(path: Path, sound: soundfile.SoundFile) -> Blocks:
+    _check_length(path, sound.frames / sound.samplerate)
+    frames = 0
+    while len(block := sound.read(BLOCK_FRAMES, dtype="float32", always_2d=True)):
+        frames += len(block)
+        yield block.mean(axis=1), sound.samplerate
+    # libsndfile shortens a cut WAV without an error. Sizes near 2 or 4 GiB only mean "unknown".
+    sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", sound.extra_info, re.MULTILINE)
+    if frames < sound.frames - sound.samplerate // 10 or (
+        sizes and int(sizes[2]) + 64 < int(sizes[1]) < 0x7FF00000
+    ):
+        raise InputError(f"{path} is truncated: it is shorter than its header says. Copy it again.")
+
+
+def _ffmpeg_blocks(path: Path, container: av.container.InputContainer) -> Blocks:
+    if not container.streams.audio:
+        return
+    stream = container.streams.audio[0]
+    if stream.duration and stream.time_base and container.format.name != "wav":
+        _check_length(path, float(stream.duration * stream.time_base))
+    converters: dict[tuple[str, str, int], av.AudioResampler] = {}
+    for frame in container.decode(stream):
+        # Only the sample format changes here, so nothing is held back.
+        kind = (frame.format.name, frame.layout.name, frame.sample_rate)
+        if kind not in converters:
+            converters[kind] = av.AudioResampler(format="fltp")
+        for planar in converters[kind].resample(frame):
+            yield planar.to_ndarray().mean(axis=0), frame.sample_rate
