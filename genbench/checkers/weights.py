@@ -117,16 +117,16 @@ class _Inert(dict):
 class _View:
     """Where a tensor's values are, so that only the wanted ones are read."""
 
-    key: str
-    dtype: torch.dtype
+    storage: tuple[str, torch.dtype]  # its key in the file
     offset: int
     shape: tuple[int, ...]
     stride: tuple[int, ...]
 
-    def read(self, storage: Callable[[str], bytes]) -> torch.Tensor:
+    def read(self, contents: Callable[[str], bytes]) -> torch.Tensor:
+        key, dtype = self.storage
         if 0 in self.shape:
-            return torch.empty(self.shape, dtype=self.dtype)
-        values = torch.frombuffer(bytearray(storage(self.key)), dtype=self.dtype)
+            return torch.empty(self.shape, dtype=dtype)
+        values = torch.frombuffer(bytearray(contents(key)), dtype=dtype)
         return values.as_strided(self.shape, self.stride, self.offset)
 
 
@@ -140,10 +140,10 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module in ("torch", "torch.cuda") and name in STORAGE_TYPES:
             return STORAGE_TYPES[name]
-        if name == "OrderedDict":  # amt-s.pth takes it from `typing`
+        if name == "OrderedDict":  # from `collections` or `typing`
             return OrderedDict
         if name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
-            return lambda storage, offset, shape, stride, *_: _View(*storage, offset, shape, stride)
+            return lambda storage, offset, shape, stride, *_: _View(storage, offset, shape, stride)
         if name in ("_rebuild_parameter", "_rebuild_parameter_with_state"):
             return lambda view, *_: view
         return type("Inert", (_Inert,), {})  # a class of its own, as a pickle can set attributes on it
