@@ -1,5 +1,10 @@
 """The failures that genbench explains itself. Each message names a cause and a remedy."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
 
 class GenbenchError(Exception):
     """Shown as its message alone, without a traceback."""
@@ -23,3 +28,8 @@ class Interrupted(BaseException):
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
         self.signal_number = signal_number
+
+
+def explain(error: "ValidationError") -> str:
+    """pydantic's complaints, on one line."""
+    return "; ".join(f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors()[:5])

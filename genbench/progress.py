@@ -23,6 +23,8 @@ def show_with(display: Display) -> None:
     _display = display
 
 
-def task(label: str, total: float | None = None, unit: str = "") -> AbstractContextManager[Advance]:
+def task(
+    label: str, total: float | None = None, unit: str = "", shown: bool = True
+) -> AbstractContextManager[Advance]:
     """Show `label` while the block runs. Call the yielded function, from any thread, as work is done."""
-    return _display(label, total, unit)
+    return (_display if shown else _hidden)(label, total, unit)

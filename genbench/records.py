@@ -1,14 +1,27 @@
-"""The typed records of a run folder."""
+"""The typed records of a run folder. docs/run-folder.md describes the files that hold them."""
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+
+FORMAT_VERSION = 1
 
 WorkloadName = Literal["video", "image", "speech"]
+Scenario = Literal["single-stream", "offline", "server", "multi-stream"]
+Mode = Literal["both", "performance", "accuracy"]
+Dtype = Literal["fp32", "bf16", "fp16", "fp8"]
+Offload = Literal["none", "model", "layers"]
+
+LOADGEN_SCENARIOS: dict[Scenario, str] = {
+    "single-stream": "SingleStream",
+    "offline": "Offline",
+    "server": "Server",
+    "multi-stream": "MultiStream",
+}
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="forbid", defer_build=True)
 
 
 class Sample(Record):
@@ -34,3 +47,249 @@ Measurement = dict[str, Any]
 
 # One score, sample by sample: index -> (amount, weight). The score is sum(amounts) / sum(weights).
 Tally = dict[int, tuple[float, float]]
+
+
+class Generation(Record):
+    """What decides an output, besides the model, the input and the latent. A workload uses its own part."""
+
+    width: PositiveInt | None = None
+    height: PositiveInt | None = None
+    frames: PositiveInt | None = None
+    fps: PositiveInt | None = None
+    steps: int | None = Field(None, ge=1, le=999)
+    guidance: float | None = Field(None, ge=0)
+    guidance_2: float | None = Field(None, ge=0)  # of the low-noise expert
+    boundary_ratio: float | None = Field(None, gt=0, lt=1)
+    flow_shift: PositiveFloat | None = None
+    text_tokens: PositiveInt | None = None
+    negative_prompt: str | None = None
+    language: str | None = None
+    max_tokens: int | None = Field(None, ge=1, le=440)
+
+
+class Limits(Record):
+    min: float | None = None
+    max: float | None = None
+
+
+class Needs(Record):
+    """Enough to refuse a machine before anything is downloaded."""
+
+    parameters: dict[str, int]  # by network
+    working_gb: float  # activations for one sample in a 16-bit dtype; an estimate
+    download_gb: float = 0
+
+
+class Profile(Record):
+    name: str
+    workload: WorkloadName
+    description: str = ""
+    model: str | None = None  # a Hub id or a folder; None: the architecture with seeded weights
+    revision: str | None = None
+    architecture: str | None = None
+    inputs: str
+    latent: str | None = None  # an official one's name, "seed:N" or a file
+    judges: str  # "mlperf", or the name of a set of stand-ins
+    samples: PositiveInt  # timed by default
+    batch_size: PositiveInt = 1
+    generation: Generation
+    needs: Needs
+    target: dict[str, Limits] = {}  # for the profile's own model, inputs and judges, on the whole set
+    baseline: str | None = None  # a shipped one's name
+    fidelity_db: float | None = None  # the least PSNR against the stock pipeline
+    latency_bound_s: PositiveFloat | None = None  # of the Server scenario
+
+
+class Judging(Record):
+    judges: str
+    variant: str = "reference"
+    scorer: str = "native"
+
+
+class Settings(Record):
+    """A profile with the user's overrides applied: all that a process needs to make the outputs."""
+
+    workload: WorkloadName
+    model: str | None  # None: seeded weights
+    revision: str | None = None
+    architecture: str | None = None
+    generation: Generation
+    latent: str | None = None
+    engine: Literal["reference", "fast"] = "reference"
+    optimisations: dict[str, bool] = {}  # of the fast engine: those that the user demanded or forbade
+    step_cache: float | None = None  # the threshold under which a denoising step reuses the last one's work
+    dtype: Dtype = "fp32"
+    device: str = "cpu"
+    offload: Offload = "none"
+    batch_size: PositiveInt = 1
+    workers: PositiveInt = 1
+    ranks: PositiveInt = 1
+    parallel: Literal["auto", "guidance", "ulysses"] = "auto"
+    endpoint: str | None = None
+    dialect: str | None = None
+    poll_s: PositiveFloat = 0.1
+
+
+class Traffic(Record):
+    """How LoadGen issues the samples."""
+
+    scenario: Scenario
+    mode: Mode = "both"
+    rules: Literal["genbench", "mlperf"] = "genbench"
+    target_qps: PositiveFloat | None = None  # Server; None: search for the highest that holds
+    latency_bound_s: PositiveFloat | None = None
+    samples_per_query: PositiveInt = 8  # MultiStream
+
+
+class Accelerator(Record):
+    device: str
+    name: str
+    memory_bytes: int
+
+
+class Machine(Record):
+    host: str
+    os: str
+    cpu: str
+    cores: int | None
+    threads: int
+    memory_bytes: int
+    accelerators: list[Accelerator]
+    backend: str | None  # such as "CUDA 13.0" or "ROCm 7.0"
+    driver: str | None
+    libraries: dict[str, str]
+
+
+class Deviation(Record):
+    text: str
+    closed: bool = False  # whether MLPerf's closed division allows it
+
+
+class Inputs(Record):
+    name: str
+    source: str  # as it was given: a known set's name or a path
+    pack: bool = False
+    size: int
+    digest: str  # of the content: equal for equal sets, whatever file they came in
+    official: str | None
+
+
+class Scores(Record):
+    """scores.json, and a baseline: every score, sample by sample."""
+
+    format_version: int = FORMAT_VERSION
+    command: str  # that made the outputs
+    judges: dict[str, str]
+    inputs: str  # the set's digest
+    outputs: str  # a digest of the files that were scored
+    tallies: dict[str, Tally]
+    fidelity_db: dict[int, float] = {}
+    problems: list[str] = []  # outputs that could not be measured
+    assets: dict[str, AssetRecord] = {}
+    baseline: "Scores | None" = None  # what these are compared with
+
+
+class Run(Record):
+    """run.json: written first and never changed."""
+
+    format_version: int = FORMAT_VERSION
+    created: str
+    command: str
+    profile: Profile
+    settings: Settings
+    traffic: Traffic
+    judging: Judging
+    imported: bool = False  # another tool made the outputs
+    score_later: bool = False
+    machine: Machine  # where genbench itself ran
+    system: dict[str, Any] | None = None  # the user's description of an endpoint's server
+    assets: dict[str, AssetRecord]
+    deviations: list[Deviation]
+    warnings: list[str] = []
+    target: dict[str, Limits]  # empty where the profile's does not apply
+    fidelity: list[int]  # the samples whose raw pixels are kept and compared
+    inputs: Inputs
+    timed: list[int]
+    scored: list[int]
+    samples: list[Sample]  # those that are timed or scored
+    baseline: Scores | None
+
+
+class Work(Record):
+    timesteps: list[int] | None = None
+    passes: dict[str, int] | None = None  # by network
+
+
+class Finished(Record):
+    """A line of samples.jsonl."""
+
+    index: int
+    timing: int | None = None  # the number of the timing that it belongs to; None: untimed
+    query: int | None = None
+    issued_s: float | None = None  # since the first query
+    latency_s: float | None = None
+    sha256: str | None = None  # of the file in outputs/; None: it was not kept
+    raw_sha256: str | None = None  # of the output before it was encoded
+    problem: str | None = None
+    tokens: int | None = None
+    stages_s: dict[str, float] = {}
+    work: Work = Work()
+
+
+class Measured(Record):
+    """A line of measurements.jsonl."""
+
+    key: str  # a digest of the checker's identity, the sample and the output
+    index: int
+    found: Measurement
+
+
+class Energy(Record):
+    joules: float
+    seconds: float
+    scope: str  # what was measured, in words
+    sources: dict[str, float]  # joules by counter
+
+
+class Usage(Record):
+    peak_host_bytes: int | None = None
+    peak_device_bytes: int | None = None  # of the fullest accelerator
+    energy: Energy | None = None
+
+
+class Startup(Record):
+    load_s: float | None = None
+    optimisations: list[str] = []  # those that are really active
+    left_out: list[str] = []  # those that are not, each with its reason
+    warnings: list[str] = []
+    accelerators: int | None = None  # in use
+    nodes: list[Machine] = []  # every machine, when there are several
+    server: dict[str, str] = {}  # what an endpoint says of itself
+
+
+class Attempt(Record):
+    """One process's work on the run. There are several if it was resumed."""
+
+    started: str
+    startup: Startup | None = None
+    warm_up_s: float | None = None
+    stopped: str | None = None  # why it ended early
+
+
+class Timing(Record):
+    """One pass of the timed phase. Only the last counts, and only if it is complete."""
+
+    attempt: int
+    target_qps: float | None = None
+    started_unix_s: float | None = None
+    ended_unix_s: float | None = None
+    stall_s: float | None = None  # for which the system waited for the writer
+    usage: Usage = Usage()
+    loadgen_sha256: str | None = None  # of LoadGen's detail log; set when the timing is complete
+
+
+class History(Record):
+    """history.json."""
+
+    attempts: list[Attempt] = []
+    timings: list[Timing] = []

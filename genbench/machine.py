@@ -1,0 +1,193 @@
+"""This machine: its record, its devices and what they have used. torch is imported only when needed."""
+
+import importlib.metadata
+import os
+import platform
+import re
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+
+from genbench import __version__
+from genbench.errors import InputError
+from genbench.records import Accelerator, Machine
+
+if TYPE_CHECKING:
+    import torch
+
+# The libraries that can change an output or a score.
+LIBRARIES = (
+    "torch",
+    "torchvision",
+    "torchao",
+    "diffusers",
+    "transformers",
+    "tokenizers",
+    "accelerate",
+    "openai-whisper",
+    "mlcommons-loadgen",
+    "numpy",
+    "pillow",
+    "av",
+    "soundfile",
+    "soxr",
+)
+OWN_CONTEXT_BYTES = 1_500_000_000  # more than a driver and this process's own context hold before loading
+
+
+def describe() -> Machine:
+    import torch
+
+    found = accelerators()
+    kind = found[0].device.partition(":")[0] if found else None
+    backend = driver = None
+    if kind == "cuda" and torch.version.hip:
+        backend, driver = f"ROCm {torch.version.hip}", _read("/sys/module/amdgpu/version")
+    elif kind == "cuda":
+        backend = f"CUDA {torch.version.cuda}"
+        driver = _ask("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+    elif kind == "xpu":
+        backend, driver = f"XPU {torch.version.xpu}", torch.xpu.get_device_properties(0).driver_version
+    elif kind == "mps":
+        backend, driver = "MPS", f"macOS {platform.mac_ver()[0]}"
+    return Machine(
+        host=platform.node(),
+        os=platform.platform(),
+        cpu=_cpu_name(),
+        cores=psutil.cpu_count(logical=False),
+        threads=torch.get_num_threads(),
+        memory_bytes=memory_bytes(),
+        accelerators=found,
+        backend=backend,
+        driver=driver,
+        libraries=libraries(),
+    )
+
+
+def libraries() -> dict[str, str]:
+    versions = {"genbench": __version__, "python": platform.python_version()}
+    for name in LIBRARIES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+def accelerators() -> list[Accelerator]:
+    import torch
+
+    for kind in ("cuda", "xpu"):  # ROCm's devices are "cuda" to torch
+        api = getattr(torch, kind)
+        if api.is_available():
+            cards = [api.get_device_properties(number) for number in range(api.device_count())]
+            return [
+                Accelerator(device=f"{kind}:{number}", name=card.name, memory_bytes=card.total_memory)
+                for number, card in enumerate(cards)
+            ]
+    if torch.backends.mps.is_available():
+        return [Accelerator(device="mps", name=_cpu_name(), memory_bytes=torch.mps.recommended_max_memory())]
+    return []
+
+
+def choose_device(wanted: str | None, machine: Machine) -> str:
+    present = [card.device for card in machine.accelerators]
+    if wanted in (None, "auto"):
+        return present[0] if present else "cpu"
+    name = re.sub("^(rocm|hip)", "cuda", str(wanted).lower())
+    for device in (name, f"{name}:0"):
+        if device in (*present, "cpu"):
+            return device
+    hint = "" if present else " If there is an accelerator, install the build of PyTorch that is made for it."
+    raise InputError(f"There is no device {wanted!r} here. Use one of: {', '.join([*present, 'cpu'])}.{hint}")
+
+
+def memory_bytes() -> int:
+    """The host's memory, or a container's limit if that is lower."""
+    limits = (_read("/sys/fs/cgroup/memory.max"), _read("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit and limit.isdigit())])
+
+
+def synchronise(device: "torch.device") -> None:
+    import torch
+
+    if device.type == "mps":
+        torch.mps.synchronize()
+    elif device.type != "cpu":
+        torch.get_device_module(device).synchronize(device)
+
+
+def release(device: "torch.device") -> None:
+    """Hand back the memory of models that are no longer referenced."""
+    import gc
+
+    import torch
+
+    gc.collect()
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
+
+
+def other_users(device: "torch.device") -> str | None:
+    """A warning if another process holds memory on the device. Call it before loading anything."""
+    import torch
+
+    if device.type not in ("cuda", "xpu"):
+        return None
+    api = torch.get_device_module(device)
+    try:
+        free, total = api.mem_get_info(device)
+    except RuntimeError:  # some Intel drivers do not report it
+        return None
+    if (taken := total - free - api.memory_reserved(device)) < OWN_CONTEXT_BYTES:
+        return None
+    return (
+        f"Another process holds about {taken / 1e9:.0f} GB on {device}, and may slow this run or starve it. "
+        "Stop that process, or choose another --device."
+    )
+
+
+def peak_device_bytes(device: "torch.device") -> int | None:
+    import torch
+
+    if device.type in ("cuda", "xpu"):
+        return torch.get_device_module(device).max_memory_allocated(device)
+    return None  # MPS keeps no peak
+
+
+def peak_host_bytes() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    # Linux's ru_maxrss starts at the parent's size; VmHWM is this process's own.
+    if match := re.search(r"VmHWM:\s*(\d+) kB", _read("/proc/self/status") or ""):
+        return int(match[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _cpu_name() -> str:
+    if match := re.search(r"^model name\s*:\s*(.+)$", _read("/proc/cpuinfo") or "", re.MULTILINE):
+        return match[1]
+    if sys.platform == "darwin":
+        return _ask("sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
+    return platform.processor() or platform.machine()
+
+
+def _read(path: str) -> str | None:
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return None
+
+
+def _ask(*command: str) -> str | None:
+    """The first line that a program prints, if it is there and works."""
+    try:
+        environment = os.environ | {"LC_ALL": "C"}
+        done = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True, env=environment)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.strip().partition("\n")[0] or None
