@@ -16,7 +16,7 @@ from genbench.records import AssetRecord, Measurement, Sample
 
 
 def prepare(dimensions: Collection[str], judges: Judges, variant: Variant) -> dict[str, AssetRecord]:
-    records = {}
+    records: dict[str, AssetRecord] = {}
     for network in dict.fromkeys(NETWORKS[name] for name in DIMENSIONS if name in dimensions):
         records |= importlib.import_module(judges.module).prepare(network)
     return records
