@@ -88,7 +88,11 @@ class WerChecker:
     def words(self, text: str) -> list[str]:
         if self.language == "en":
             # MLPerf deletes other characters rather than spacing them: "3.5" is 35, and "café" is "caf".
-            return _english_normaliser()(re.sub(r"[^a-z0-9 '$%+-]", "", text.lower())).split()
+            kept = re.sub(r"[^a-z0-9 '$%+-]", "", text.lower())
+            try:
+                return _english_normaliser()(kept).split()
+            except (AssertionError, ValueError) as error:  # a number past Python's limit of 4,300 digits
+                raise BrokenOutput(f"Whisper's normaliser fails on {kept[:40]!r}...") from error
         words = _basic_words(text.replace("I", "\u0131") if self.language in ("tr", "az") else text)
         return list("".join(words)) if self.language in BY_CHARACTER else words
 

@@ -101,25 +101,39 @@ def _libsndfile_blocks(path: Path, sound: soundfile.SoundFile) -> Blocks:
     while len(block := sound.read(BLOCK_FRAMES, dtype="float32", always_2d=True)):
         frames += len(block)
         yield block.mean(axis=1), sound.samplerate
-    # libsndfile shortens a cut WAV without an error. Sizes near 2 or 4 GiB only mean "unknown".
+    # libsndfile only logs that a WAV or an Ogg is cut. WAV sizes near 2 or 4 GiB mean "unknown".
     sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", sound.extra_info, re.MULTILINE)
-    if frames < sound.frames - sound.samplerate // 10 or (
-        sizes and int(sizes[2]) + 64 < int(sizes[1]) < 0x7FF00000
+    if (
+        frames < sound.frames - sound.samplerate // 10
+        or (sizes and int(sizes[2]) + 64 < int(sizes[1]) < 0x7FF00000)
+        or "Junk after the last page" in sound.extra_info
     ):
-        raise InputError(f"{path} is truncated: it is shorter than its header says. Copy it again.")
+        raise InputError(f"{path} is truncated or damaged at its end. Copy it again.")
 
 
 def _ffmpeg_blocks(path: Path, container: av.container.InputContainer) -> Blocks:
     if not container.streams.audio:
         return
     stream = container.streams.audio[0]
-    if stream.duration and stream.time_base and container.format.name != "wav":
+    if stream.duration and stream.time_base and container.format.name not in ("wav", "aac"):  # guessed
         _check_length(path, float(stream.duration * stream.time_base))
     converters: dict[tuple[str, str, int], av.AudioResampler] = {}
-    for frame in container.decode(stream):
+    for frame in _frames(container):
         # Only the sample format changes here, so nothing is held back.
         kind = (frame.format.name, frame.layout.name, frame.sample_rate)
         if kind not in converters:
             converters[kind] = av.AudioResampler(format="fltp")
         for planar in converters[kind].resample(frame):
             yield planar.to_ndarray().mean(axis=0), frame.sample_rate
+
+
+def _frames(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
+    """Sound MP3 files hold tags and padding between or after their frames, which the decoder rejects."""
+    rejected = 0
+    for count, packet in enumerate(container.demux(container.streams.audio[0])):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            rejected += 1
+            if container.format.name != "mp3" or rejected > 2 + count // 100:
+                raise

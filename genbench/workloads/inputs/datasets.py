@@ -51,7 +51,8 @@ def load(source: str, pack: bool = False) -> InputSet:
     if source == "librispeech":
         return _librispeech()
     bundled = source == "mini-speech"
-    path = assets.bundled("prompts/speech") if bundled else Path(os.path.abspath(Path(source).expanduser()))  # noqa: PTH100
+    given = os.path.abspath(os.path.expanduser(source))  # noqa: PTH100, PTH111 (a link keeps its name)
+    path = assets.bundled("prompts/speech") if bundled else Path(given)
     try:
         if not source or not path.exists():
             raise InputError(
@@ -105,7 +106,7 @@ def _unpack(archive: Path, folder: Path) -> None:
                 target = folder.joinpath(*parts)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with target.open("wb") as out:
-                    shutil.copyfileobj(tar.extractfile(member), out)  # type: ignore[misc]
+                    shutil.copyfileobj(tar.extractfile(member), out)  # type: ignore[arg-type]
     except (tarfile.TarError, zlib.error, EOFError) as error:
         raise InputError(f"Cannot unpack {archive} ({error}). Delete it to download it again.") from error
 
@@ -115,7 +116,9 @@ def _clips(path: Path, pack: bool) -> list[list[Part]]:
     if not 0 < len(utterances) <= MAX_ROWS:
         raise InputError(f"{path} lists {len(utterances):,} recordings. Give between 1 and {MAX_ROWS:,}.")
     untranscribed = [utterance for utterance in utterances if utterance.text is None]
-    if 0 < len(untranscribed) < len(utterances):
+    if len(untranscribed) == len(utterances):
+        log.warning("Found no transcripts for %s, so it can be timed but not scored.", path)
+    elif untranscribed:
         log.warning(
             "%d of %d recordings have no transcript, such as %s. They are timed but not scored.",
             *(len(untranscribed), len(utterances), untranscribed[0].path),
@@ -139,6 +142,13 @@ def _parts(utterances: Sequence[Utterance]) -> list[Part]:
         pool.shutdown(cancel_futures=True)  # the first bad file, or Ctrl-C, ends the wait
     if cut := [utterance for utterance in utterances if parts[utterance].path != utterance.path]:
         log.info("%d clip(s) are parts of files, as their `offset` and `duration` say.", len(cut))
+    if lone := [
+        utterance for utterance in cut if not utterance.offset_s and len(by_file[utterance.path]) == 1
+    ]:
+        log.warning(
+            "%d file(s), such as %s, run past their `duration` and are cut there. Remove it to keep them.",
+            *(len(lone), lone[0].path),
+        )
     return [parts[utterance] for utterance in utterances]
 
 
@@ -172,10 +182,10 @@ def _span(utterance: Utterance, frames: int) -> tuple[int, int]:
     end_s = utterance.offset_s + (utterance.duration_s or length_s)
     start = round(min(utterance.offset_s, length_s) * SAMPLE_RATE_HZ)
     stop = frames if end_s > length_s - DURATION_ROUNDING_S else round(end_s * SAMPLE_RATE_HZ)
-    if start >= stop:
+    if start >= stop or (start and utterance.duration_s and end_s > length_s + 1):
         raise InputError(
-            f"{utterance.path} lasts {length_s:.2f} s and has nothing from offset {utterance.offset_s:g} "
-            f"for duration {utterance.duration_s}. Give both in seconds."
+            f"{utterance.path} lasts {length_s:.2f} s and has no part at offset {utterance.offset_s:g} "
+            f"of duration {utterance.duration_s}. Give both in seconds."
         )
     return start, stop
 

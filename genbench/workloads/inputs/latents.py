@@ -15,7 +15,7 @@ MAX_HEADER_BYTES = 16 << 20
 
 
 def read(path: Path, shape: tuple[int, ...]) -> torch.Tensor:
-    """The file's one tensor as float32 on the CPU. `shape` includes the leading 1, which the file may omit."""
+    """The file's one tensor as float32 on the CPU. `shape` includes the leading 1, optional in the file."""
     if not path.is_file():
         raise InputError(f"There is no latent file {path}. Give a .pt, .npy or .safetensors file.")
     if path.stat().st_size > MAX_HEADER_BYTES + MAX_BYTES_PER_VALUE * math.prod(shape):

@@ -111,6 +111,7 @@ def _manifests_in(folder: Path, files: Sequence[Path]) -> dict[Path, list[Row]]:
     chosen = [file for file in files if file.name.lower() in ("metadata.csv", "metadata.jsonl")]
     rivals = len({file.parent for file in chosen}) < len(chosen)
     if not chosen:
+        faults = []
         stems = {file.with_suffix("") for file in files if file.suffix.lower() in audio.SUFFIXES}
         for file in files:
             table = file.suffix.lower() in TABLE_SUFFIXES + JSON_SUFFIXES
@@ -119,13 +120,13 @@ def _manifests_in(folder: Path, files: Sequence[Path]) -> dict[Path, list[Row]]:
                     _manifest_rows(file)
                     chosen.append(file)
                 except InputError as error:
-                    log.warning("%s is not used as a manifest. %s", file.name, error)
+                    faults.append(error)
+        for fault in () if chosen else faults[:3]:
+            log.warning("Not used as a manifest: %s", fault)
         rivals = len(chosen) > 1
     if rivals:
-        raise InputError(
-            f"{folder} holds several manifests: {', '.join(str(file.relative_to(folder)) for file in chosen)}. "
-            "Give the path of one."
-        )
+        names = ", ".join(str(file.relative_to(folder)) for file in chosen)
+        raise InputError(f"{folder} holds several manifests: {names}. Give the path of one.")
     return {file: _manifest_rows(file) for file in chosen}
 
 
@@ -200,7 +201,9 @@ def _manifest(path: Path, rows: Sequence[Row]) -> list[Utterance]:
 def _file_name(row: Row, column: str | None) -> str:
     value = row.cells.get(column or "")
     if column == "files" and isinstance(value, list):
-        natural = [file for file in value if isinstance(file, dict) and file.get("speed", 1) == 1]
+        natural = [
+            file for file in value if isinstance(file, dict) and file.get("speed", 1) in (1, "1", "1.0")
+        ]
         value = natural[0].get("fname") if natural else None
     elif isinstance(value, dict):  # Hugging Face's audio feature
         value = value.get("path")
@@ -213,8 +216,8 @@ def _seconds(row: Row, column: str) -> float | None:
     """None for an empty cell, and for 0, which NeMo takes to mean the whole file."""
     text = row.text(column)
     try:
-        # No segment begins hours into a file by a thousands separator, so a comma is a decimal one.
-        seconds = float(text.replace(",", ".") or 0)
+        # Programs write these numbers, with no thousands separator; a spreadsheet may add a decimal comma.
+        seconds = float(unicodedata.normalize("NFKC", text).replace(",", ".") or 0)
     except ValueError:
         seconds = math.nan
     if not 0 <= seconds < math.inf:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import re
 import zipfile
 from collections.abc import Sequence
@@ -56,8 +57,8 @@ def load(source: str) -> InputSet:
         return _read(fetched.path, source, pinned=fetched.pinned)
     if source in BUNDLED:
         return _read(assets.bundled(BUNDLED[source]), source, pinned=True)
-    path = Path(source).expanduser()
-    if not source or not path.exists():
+    path = Path(os.path.expanduser(source))  # noqa: PTH111
+    if not source or not os.path.exists(path):  # noqa: PTH110 (pathlib raises on a long name or an unknown ~)
         raise InputError(f"There is no prompts file {source!r}. Give a path, or one of {', '.join(KNOWN)}.")
     return _read(path, path.name, pinned=False)
 
@@ -100,7 +101,7 @@ def _samples(rows: Sequence[Row]) -> tuple[Sample, ...]:
     samples: list[Sample] = []
     empty, unscored = [], []
     for row in rows:
-        if column not in row.cells and len(row.cells) > 1:
+        if column not in row.cells and row.cells.keys() - {"id", "index"}:
             raise InputError(
                 f"{row.where} has no `{column}`, as the other rows do. Add it or delete the row."
             )
@@ -143,8 +144,8 @@ def _annotated(index: int, text: str, row: Row, listed: list[str]) -> Sample:
     style = row.text("style") or row.text("appearance_style") or _auxiliary(row, "appearance_style")
     scene = row.text("scene") or _auxiliary(row, "scene")
     group = row.text("group")
-    if group.lower() in GROUP_DIMENSIONS:
-        group = group.lower()
+    if column_name(group) in GROUP_DIMENSIONS:
+        group = column_name(group)
     dimensions = tuple(name for name in listed if name in DIMENSIONS) or GROUP_DIMENSIONS.get(group, ())
     needs = {"appearance_style": style, "scene": scene}
     if not dimensions and (style or scene):

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from genbench.errors import InputError
-from genbench.workloads.inputs.text import read_text
+from genbench.workloads.inputs.text import read_text, tidy
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +20,10 @@ MAX_TITLE_ROWS = 30
 DELIMITERS = "\t,;|"
 TABLE_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+# Names that also begin the lines of a title block, as in "Description: spring campaign".
+TITLE_WORDS = {"description", "file"}
+# A string, to be kept; or else a comment or a trailing comma, which JSON forbids and people type.
+JSON_SLIPS = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|(?://|#)[^\n]*|,(?=\s*+[\]}])')
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Row:
         value = self.cells.get(column or "")
         if isinstance(value, list | dict | bool):
             raise InputError(f"{self.where}: `{column}` is {json.dumps(value)[:60]}. Make it one string.")
-        text = "" if value is None else str(value).strip()
+        text = "" if value is None else tidy(str(value))
         if re.search("[\ud800-\udfff]", text):
             raise InputError(f"{self.where}: `{column}` holds half of a \\u escape pair. Remove it.")
         return text
@@ -40,13 +45,14 @@ class Row:
 def read_rows(path: Path, names: Sequence[str]) -> list[Row]:
     """Read a file whose main column has one of `names`. Bare lines and strings go under the first name."""
     text = read_text(path)
+    if text.lstrip().startswith("```"):  # copied from a chat or a README
+        text = re.sub(r"(?m)^ *```\w* *$", "", text)
     if path.suffix.lower() in JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"', text):
         rows = _json_rows(path, text, names)
     else:
         rows = _delimited_rows(path, text, names)
     found = list(islice(rows, MAX_ROWS + 1))
-    if len(found) > MAX_ROWS:
-        raise InputError(f"{path} is over the limit of {MAX_ROWS:,} rows. Give a part of it.")
+    _check_count(path, len(found))
     if not found:
         raise InputError(f"{path} is empty. Give a file with one `{names[0]}` in each row.")
     return found
@@ -68,10 +74,17 @@ def choose_column(rows: Sequence[Row], *tiers: Sequence[str]) -> str | None:
 
 
 def column_name(header: str) -> str:
+    header = unicodedata.normalize("NFKC", header)
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", header).lower()).strip("_")
 
 
+def _check_count(path: Path, rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise InputError(f"{path} is over the limit of {MAX_ROWS:,} rows. Give a part of it.")
+
+
 def _json_rows(path: Path, text: str, names: Sequence[str]) -> Iterator[Row]:
+    text = JSON_SLIPS.sub(lambda match: match[1] or " " * len(match[0]), text)
     # strict=False lets a string hold a typed tab or line break.
     decoder = json.JSONDecoder(strict=False, object_pairs_hook=lambda pairs: _json_object(path, pairs))
     gap = re.compile(r"[\s,]*")
@@ -92,8 +105,9 @@ def _json_rows(path: Path, text: str, names: Sequence[str]) -> Iterator[Row]:
         values.append((f"line {line}", value))
         position = gap.match(text, position).end()  # type: ignore[union-attr]
     if len(values) == 1:
-        entries = _json_entries(path, values[0][1], names)[: MAX_ROWS + 1]
-        values = [(f"entry {number}", entry) for number, entry in enumerate(entries, 1)]
+        entries = _json_entries(path, values[0][1], names)
+        values = [(f"entry {number}", entry) for number, entry in enumerate(entries[: MAX_ROWS + 1], 1)]
+    _check_count(path, len(values))
     for place, value in values:
         if isinstance(value, dict):
             cells = {column_name(key): cell for key, cell in value.items()}
@@ -151,10 +165,11 @@ def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str], bool]]
     """
     stop = re.escape(delimiter)
     cell = re.compile(rf'(?:[ \xa0]*+"((?:[^"]++|"")*+)"[ \xa0]*|([^{stop}\n]*))([{stop}\n]|\Z)')
-    bare = re.compile(rf"(\b\B)?([^{stop}\n]*)([{stop}\n]|\Z)")
+    bare = re.compile(rf"(){{0}}([^{stop}\n]*)([{stop}\n]|\Z)")  # the same groups, but never quoted
     position, line = 0, 1
     while position < len(text):
-        start, cells, open_quote, end = position, [], False, ""
+        cells: list[str] = []
+        start, open_quote, end = position, False, ""
         while not cells or end not in ("\n", ""):
             match = cell.match(text, position)
             assert match
@@ -172,13 +187,14 @@ def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str], bool]]
 
 def _find_header(text: str, names: Sequence[str], delimiters: str) -> tuple[int, str, list[str]] | None:
     """The line, delimiter and columns of the header: the first row that names the main column."""
-    found = []
+    found: list[tuple[bool, int, int, str, list[str]]] = []
     for delimiter in delimiters:
         for line, cells, _ in islice(_records(text[: 1 << 18], delimiter), MAX_TITLE_ROWS + 1):
             columns = [column_name(cell) for cell in cells]
             if hits := set(columns) & set(names):
-                # A lone "Prompts" is the header only if no row below it has a better claim.
-                title = sum(map(bool, columns)) == 1 and all(hit.endswith("s") for hit in hits)
+                # What may be a title, such as a lone "Prompts", yields to a better header below it.
+                lone = sum(map(bool, columns)) == 1
+                title = all(hit in TITLE_WORDS or (lone and hit.endswith("s")) for hit in hits)
                 if found and title:
                     continue
                 found.append((title, line, -len(columns), delimiter, columns))
@@ -212,10 +228,10 @@ def _delimited_rows(path: Path, text: str, names: Sequence[str]) -> Iterator[Row
     for line, cells, open_quote in _records(text, delimiter):
         where = f"{path}, line {line}"
         if line < header_line:
-            log.info("%s is above the header, and is skipped: %s", where, " ".join(cells).strip()[:80])
+            log.warning("%s is above the header, and is skipped: %s", where, " ".join(cells).strip()[:80])
         elif open_quote:
             raise InputError(f"{where}: a quote is never closed. Close it, or double it inside quotes.")
-        elif any(cells[max(width, len(columns) - 1) :]):
+        elif any(cells[width:]):
             raise InputError(
                 f"{where} has more cells than the header has names ({width}). "
                 f"Put double quotes around text that holds {delimiter!r}, or name every column."

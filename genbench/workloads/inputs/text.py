@@ -34,6 +34,12 @@ def read_text(path: Path) -> str:
     return unicodedata.normalize("NFC", re.sub(r"\r{0,2}\n|\r", "\n", text))
 
 
+def tidy(text: str) -> str:
+    """Without what pasting brings along unseen: outer space, no-break spaces and terminal colour codes."""
+    text = re.sub(r"\x1b\[[0-9;]*m|\x00", "", text).replace("\xa0", " ")
+    return unicodedata.normalize("NFC", text).strip()
+
+
 def _decode(path: Path, data: bytes) -> str:
     encoding = json.detect_encoding(data)  # UTF-8, -16 or -32, with or without a mark
     try:
