@@ -159,5 +159,6 @@ def _seeded_network(spec: Spec) -> nn.Module:
 
 
 def _seeded_reference(spec: Spec) -> frechet.Gaussian:
-    draws = seeded.normal("fid/reference", (8 * spec.features, spec.features)).double().numpy()
+    """Not far wider than the features of images: against a distant reference, all sets score alike."""
+    draws = 0.3 * seeded.normal("fid/reference", (8 * spec.features, spec.features)).double().numpy()
     return frechet.Gaussian(draws.mean(axis=0), np.cov(draws, rowvar=False))
