@@ -128,7 +128,9 @@ def _samples(rows: Sequence[Row]) -> tuple[Sample, ...]:
 
 
 def _listed_dimensions(row: Row) -> list[str]:
-    value = row.cells.get("dimensions") or row.cells.get("dimension") or ""
+    value = row.cells.get("dimensions") or row.cells.get("dimension")
+    if not value:
+        return []
     words = column_name(" ".join(map(str, value)) if isinstance(value, list) else str(value))
     known = re.compile("|".join((*DIMENSIONS, *OTHER_VBENCH_DIMENSIONS)))
     # A column of this name may as well hold "1024x1024", which is no annotation.

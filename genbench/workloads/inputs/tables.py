@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,9 @@ class Row:
         value = self.cells.get(column or "")
         if isinstance(value, list | dict | bool):
             raise InputError(f"{self.where}: `{column}` is {json.dumps(value)[:60]}. Make it one string.")
-        text = "" if value is None else tidy(str(value))
+        if value is None:
+            return ""
+        text = tidy(str(value))
         if re.search("[\ud800-\udfff]", text):
             raise InputError(f"{self.where}: `{column}` holds half of a \\u escape pair. Remove it.")
         return text
@@ -73,6 +76,7 @@ def choose_column(rows: Sequence[Row], *tiers: Sequence[str]) -> str | None:
     return None
 
 
+@lru_cache(maxsize=1024)  # JSON repeats its keys in every row
 def column_name(header: str) -> str:
     header = unicodedata.normalize("NFKC", header)
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", header).lower()).strip("_")
