@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 from filelock import FileLock
@@ -55,14 +56,14 @@ def bundled(relative: str) -> Path:
 
 def official(name: str) -> Asset:
     """An entry of prompts/manifest.toml or latents/manifest.toml."""
-    entries = {}
+    entries: dict[str, dict[str, str]] = {}
     for folder in ("prompts", "latents"):
         entries |= tomllib.loads(bundled(f"{folder}/manifest.toml").read_text("utf-8"))
     return Asset(**entries[name])
 
 
 def digest(path: Path, kind: str = "sha256") -> str:
-    def start() -> "hashlib._Hash":
+    def start() -> Any:
         if kind == "git-blob":
             return hashlib.sha1(b"blob %d\0" % path.stat().st_size, usedforsecurity=False)
         return hashlib.new(kind, usedforsecurity=False)

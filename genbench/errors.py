@@ -23,11 +23,11 @@ class RunError(GenbenchError):
 
 
 class Interrupted(BaseException):
-    """A signal asked the run to stop. Not an Exception, so that no library swallows it."""
+    """A signal or the time limit asked the run to stop. Not an Exception, so that no library swallows it."""
 
-    def __init__(self, signal_number: int) -> None:
-        super().__init__(signal_number)
-        self.signal_number = signal_number
+    def __init__(self, reason: str, exit_code: int) -> None:
+        super().__init__(reason)
+        self.exit_code = exit_code
 
 
 def explain(error: "ValidationError") -> str:

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -59,7 +60,7 @@ def describe() -> Machine:
         os=platform.platform(),
         cpu=_cpu_name(),
         cores=psutil.cpu_count(logical=False),
-        threads=torch.get_num_threads(),
+        threads=default_threads(),
         memory_bytes=memory_bytes(),
         accelerators=found,
         backend=backend,
@@ -107,7 +108,24 @@ def choose_device(wanted: str | None, machine: Machine) -> str:
 def memory_bytes() -> int:
     """The host's memory, or a container's limit if that is lower."""
     limits = (_read("/sys/fs/cgroup/memory.max"), _read("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit and limit.isdigit())])
+    return min(
+        [psutil.virtual_memory().total, *(int(limit) for limit in limits if limit and limit.isdigit())]
+    )
+
+
+def use_threads(count: int | None) -> None:
+    """For the calling thread, and for those that first use torch after it."""
+    import torch
+
+    default = default_threads()  # read before it is changed
+    torch.set_num_threads(count or default)
+
+
+@cache
+def default_threads() -> int:
+    import torch
+
+    return torch.get_num_threads()
 
 
 def synchronise(device: "torch.device") -> None:
@@ -187,7 +205,9 @@ def _ask(*command: str) -> str | None:
     """The first line that a program prints, if it is there and works."""
     try:
         environment = os.environ | {"LC_ALL": "C"}
-        done = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True, env=environment)
+        done = subprocess.run(
+            command, capture_output=True, text=True, timeout=10, check=True, env=environment
+        )
     except (OSError, subprocess.SubprocessError):
         return None
     return done.stdout.strip().partition("\n")[0] or None

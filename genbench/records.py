@@ -4,20 +4,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
+from genbench.names import Dtype, Mode, Offload, Scenario, WorkloadName
+
 FORMAT_VERSION = 1
-
-WorkloadName = Literal["video", "image", "speech"]
-Scenario = Literal["single-stream", "offline", "server", "multi-stream"]
-Mode = Literal["both", "performance", "accuracy"]
-Dtype = Literal["fp32", "bf16", "fp16", "fp8"]
-Offload = Literal["none", "model", "layers"]
-
-LOADGEN_SCENARIOS: dict[Scenario, str] = {
-    "single-stream": "SingleStream",
-    "offline": "Offline",
-    "server": "Server",
-    "multi-stream": "MultiStream",
-}
 
 
 class Record(BaseModel):
@@ -90,8 +79,10 @@ class Profile(Record):
     inputs: str
     latent: str | None = None  # an official one's name, "seed:N" or a file
     judges: str  # "mlperf", or the name of a set of stand-ins
+    dtype: Dtype  # on an accelerator; a CPU defaults to fp32
     samples: PositiveInt  # timed by default
     batch_size: PositiveInt = 1
+    threads: PositiveInt | None = None  # of the CPU; None: torch's choice
     generation: Generation
     needs: Needs
     target: dict[str, Limits] = {}  # for the profile's own model, inputs and judges, on the whole set
@@ -122,6 +113,7 @@ class Settings(Record):
     device: str = "cpu"
     offload: Offload = "none"
     batch_size: PositiveInt = 1
+    threads: PositiveInt | None = None
     workers: PositiveInt = 1
     ranks: PositiveInt = 1
     parallel: Literal["auto", "guidance", "ulysses"] = "auto"
@@ -182,6 +174,7 @@ class Scores(Record):
     judges: dict[str, str]
     inputs: str  # the set's digest
     outputs: str  # a digest of the files that were scored
+    samples: list[int]
     tallies: dict[str, Tally]
     fidelity_db: dict[int, float] = {}
     problems: list[str] = []  # outputs that could not be measured
@@ -200,6 +193,7 @@ class Run(Record):
     traffic: Traffic
     judging: Judging
     imported: bool = False  # another tool made the outputs
+    seeded: bool = False  # --weights seeded: timing alone
     score_later: bool = False
     machine: Machine  # where genbench itself ran
     system: dict[str, Any] | None = None  # the user's description of an endpoint's server
@@ -228,7 +222,8 @@ class Finished(Record):
     query: int | None = None
     issued_s: float | None = None  # since the first query
     latency_s: float | None = None
-    sha256: str | None = None  # of the file in outputs/; None: it was not kept
+    file: str | None = Field(None, pattern=r"^\d+\.[a-z0-9]+$")  # in outputs/; None: it was not kept
+    sha256: str | None = None
     raw_sha256: str | None = None  # of the output before it was encoded
     problem: str | None = None
     tokens: int | None = None
@@ -285,11 +280,14 @@ class Timing(Record):
     ended_unix_s: float | None = None
     stall_s: float | None = None  # for which the system waited for the writer
     usage: Usage = Usage()
+    samples: int | None = None
     loadgen_sha256: str | None = None  # of LoadGen's detail log; set when the timing is complete
 
 
 class History(Record):
     """history.json."""
 
+    run_sha256: str | None = None  # of run.json when the run began
+    settings: dict[str, Any] = {}  # as they were then, so that an edit can be named
     attempts: list[Attempt] = []
     timings: list[Timing] = []

@@ -1,7 +1,12 @@
+import itertools
+import json
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+WORKLOADS = ("video", "image", "speech")
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
@@ -20,3 +25,70 @@ def shared_data():
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("GENBENCH_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@dataclass
+class Ended:
+    code: int
+    out: str
+    err: str
+    folder: Path | None = None
+
+    @property
+    def result(self):
+        return json.loads((self.folder / "result.json").read_text())
+
+    @property
+    def lines(self):
+        return [json.loads(line) for line in (self.folder / "samples.jsonl").read_text().splitlines()]
+
+    @property
+    def said(self):
+        """Both streams, without the folds that the terminal's width put in."""
+        return " ".join((self.out + self.err).split())
+
+
+@pytest.fixture
+def genbench(tmp_path, monkeypatch, capsys):
+    """Runs a command in this process, from an empty directory. A workload gets a new --output."""
+    from genbench import cli
+
+    monkeypatch.chdir(tmp_path)
+    numbers = itertools.count()
+
+    def run(*arguments):
+        arguments = [str(argument) for argument in arguments]
+        makes_folder = arguments[0] in WORKLOADS or (arguments[0] == "score" and arguments[1] in WORKLOADS)
+        if makes_folder and "--output" not in arguments:
+            arguments += ["--output", str(tmp_path / f"run-{next(numbers)}")]
+        folder = arguments[arguments.index("--output") + 1] if makes_folder else [*arguments, "."][1]
+        capsys.readouterr()
+        code = cli.invoke(arguments)
+        return Ended(code, *capsys.readouterr(), tmp_path / folder)
+
+    return run
+
+
+@pytest.fixture
+def plain_profile(tmp_path):
+    """mini, without the shipped baseline, so that a run makes only the samples that it times."""
+    (path := tmp_path / "plain.toml").write_text('base = "mini"\nbaseline = ""\n')
+    return path
+
+
+@pytest.fixture
+def double(genbench, plain_profile, monkeypatch):
+    """Like `genbench`, with the doubles of tests/doubles.py. Keyword arguments are their Behaviour."""
+    from genbench import workloads
+    from tests import doubles
+
+    for name, path in doubles.TABLE.items():
+        monkeypatch.setitem(workloads.WORKLOADS, name, path)
+
+    def run(*arguments, **behaviour):
+        monkeypatch.setenv("DOUBLE", json.dumps(behaviour, default=str))
+        if arguments[0] in WORKLOADS and "--profile" not in arguments:
+            arguments = (*arguments, "--profile", plain_profile)
+        return genbench(*arguments)
+
+    return run

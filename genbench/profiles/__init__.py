@@ -7,7 +7,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from genbench.errors import InputError, explain
-from genbench.records import Profile, WorkloadName
+from genbench.names import WorkloadName
+from genbench.records import Profile
 
 SHIPPED = Path(__file__).parent
 PATH_KEYS = ("model", "inputs", "latent")
@@ -41,7 +42,9 @@ def load(workload: WorkloadName, source: str) -> Profile:
     try:
         return Profile.model_validate(fields | {"name": path.stem})
     except ValidationError as error:
-        raise InputError(f"The profile {path} is not valid: {explain(error)}. See docs/workloads.md.") from None
+        raise InputError(
+            f"The profile {path} is not valid: {explain(error)}. See docs/workloads.md."
+        ) from None
 
 
 def _amend(base: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:

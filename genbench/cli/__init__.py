@@ -1,0 +1,66 @@
+"""The command line. Commands import what they need when they run, so that `--help` stays quick."""
+
+import logging
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+
+from cyclopts import App, CycloptsError, Parameter
+
+from genbench import __version__
+from genbench.cli import comparing, console, estimating, running
+from genbench.errors import GenbenchError, InputError, Interrupted
+
+log = logging.getLogger(__name__)
+
+app = App(
+    name="genbench",
+    help="Quality-gated benchmarks of video, image and speech generation, on MLPerf's definitions.",
+    version=__version__,
+    default_parameter=Parameter(negative=()),
+    help_format="plaintext",
+    result_action="return_value",
+)
+COMMANDS = (running.video, running.image, running.speech, running.resume, *comparing.COMMANDS, *estimating.COMMANDS)
+for place, command in enumerate(COMMANDS):
+    app.command(command, sort_key=place)
+
+
+def invoke(arguments: Sequence[str]) -> int:
+    """Run one command and return its exit code."""
+    console.begin(arguments)
+    try:
+        return app(list(arguments), exit_on_error=False, print_error=False) or 0
+    except CycloptsError as error:
+        log.error("%s See `genbench %s--help`.", str(error).strip(), _command(arguments))
+        return 2
+    except (GenbenchError, Interrupted) as error:
+        log.error("%s", error)
+        return (
+            error.exit_code if isinstance(error, Interrupted) else 2 if isinstance(error, InputError) else 3
+        )
+    except KeyboardInterrupt:
+        return 130
+    except OSError as error:
+        log.error("%s. Check that path, and the space on its disk.", error)
+        return 3
+    except Exception:
+        log.exception("genbench met an error that it did not expect.")
+        return 3  # not Python's 1, which means a failed gate
+
+
+def _command(arguments: Sequence[str]) -> str:
+    return f"{arguments[0]} " if arguments and arguments[0] in app else ""
+
+
+def main() -> None:
+    code = invoke(sys.argv[1:])
+    if code > 1 and threading.active_count() > 1:
+        # A thread may be inside a kernel or LoadGen, where Python's own shutdown would hang or crash.
+        with suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(code)
+    sys.exit(code)

@@ -1,0 +1,3 @@
+"""The command that sets runs side by side."""
+
+COMMANDS = ()

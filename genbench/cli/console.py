@@ -1,0 +1,120 @@
+"""Progress and messages, all on stderr: bars on a terminal, plain lines in a pipe."""
+
+import logging
+import os
+import re
+import shlex
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+from rich.console import Console
+from rich.text import Text
+
+from genbench import progress
+
+LINE_INTERVAL_S = 15
+QUIET_LIBRARIES = {
+    "DIFFUSERS_VERBOSITY": "error",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
+    "TQDM_DISABLE": "1",
+}
+
+errors = Console(stderr=True, markup=False, emoji=False, highlight=False)
+output = Console(markup=False, emoji=False, highlight=False)
+command = "genbench"  # as it was typed
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Text that cannot act as markup or as a terminal's control codes."""
+    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", str(text)), style)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix, style = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}.get(
+            record.levelno, ("", "")
+        )
+        with suppress(OSError):  # a closed terminal or a full log disk must not end a run
+            errors.print(plain(prefix + self.format(record), style), soft_wrap=True)
+
+
+def begin(arguments: Sequence[str]) -> None:
+    global command
+    command = shlex.join(["genbench", *(re.sub(r"://[^/]*@", "://", word) for word in arguments)])
+    logger = logging.getLogger("genbench")
+    logger.handlers = [_Handler()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    if not os.environ.get("GENBENCH_DEBUG"):
+        warnings.simplefilter("ignore")
+        for name, value in QUIET_LIBRARIES.items():
+            os.environ.setdefault(name, value)
+    progress.show_with(_bar if errors.is_terminal else _lines)
+
+
+class _Count:
+    def __init__(self, total: float | None, unit: str) -> None:
+        self.total, self.unit, self.done, self.began = total, unit, 0.0, time.monotonic()
+
+    def __str__(self) -> str:
+        elapsed = time.monotonic() - self.began
+        if not self.total:
+            return ""
+        scale = 1e6 if self.unit == "B" else 1
+        text = f"{self.done / scale:,.0f}/{self.total / scale:,.0f}{' MB' if self.unit == 'B' else ''}"
+        if 0 < self.done < self.total:
+            text += f", {timedelta(seconds=round(elapsed * (self.total / self.done - 1)))} left"
+        return text
+
+    def finished(self, label: str) -> str:
+        seconds = time.monotonic() - self.began
+        took = f"{seconds:.1f} s" if seconds < 100 else timedelta(seconds=round(seconds))
+        return f"{label}: {f'{self} in' if self.total else 'done in'} {took}"
+
+
+@contextmanager
+def _lines(label: str, total: float | None, unit: str) -> Iterator[progress.Advance]:
+    log, count, last = logging.getLogger(__name__), _Count(total, unit), time.monotonic()
+
+    def advance(amount: float) -> None:
+        nonlocal last
+        count.done += amount
+        if total and count.done < total and time.monotonic() - last > LINE_INTERVAL_S:
+            last = time.monotonic()
+            log.info("%s: %s", label, count)
+
+    log.info("%s ...", label)
+    yield advance
+    log.info("%s", count.finished(label))
+
+
+@contextmanager
+def _bar(label: str, total: float | None, unit: str) -> Iterator[progress.Advance]:
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    count = _Count(total, unit)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(24),
+        TimeElapsedColumn(),
+        TextColumn("{task.fields[count]}", markup=False),
+    )
+    # Drawn once a second: the drawing thread shares the interpreter with what is being timed.
+    with Progress(
+        *columns, console=errors, transient=True, refresh_per_second=1, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task(plain(label).plain, total=total, count=str(count))
+
+        def advance(amount: float) -> None:
+            count.done += amount
+            bar.update(task, completed=count.done, count=str(count))
+
+        yield advance
+    logging.getLogger(__name__).info("%s", count.finished(label))

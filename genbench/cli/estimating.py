@@ -1,0 +1,3 @@
+"""The command that projects a run's time, memory and cost."""
+
+COMMANDS = ()

@@ -1,0 +1,299 @@
+"""A run folder's raw records to its result. Nothing here writes, so a result can always be rebuilt."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from statistics import fmean, median
+from typing import Any
+
+from genbench import gate, loadgen_log, stats
+from genbench.assets import digest
+from genbench.records import Deviation, Finished, History, Run, Scores, Startup, Usage, Work
+from genbench.result import STAND_IN_NOTE, STANDING, Accuracy, Check, Latency, Performance, Result, Setup
+from genbench.store import RunFolder
+
+WORST_SHOWN = 5
+DRIFT = 0.1  # between the medians of the first and the last third
+DRIFT_SAMPLES = 12
+OFFICIAL_DURATION_S = 600
+
+
+def timed_lines(folder: RunFolder, history: History) -> list[Finished]:
+    """The lines of the last timing. Earlier ones were interrupted, and are never mixed in."""
+    return [line for line in folder.lines() if line.timing == len(history.timings) - 1]
+
+
+def timing_is_complete(folder: RunFolder, history: History) -> bool:
+    if not history.timings or history.timings[-1].samples != len(timed_lines(folder, history)):
+        return False
+    log = folder.logs("performance") / loadgen_log.DETAIL
+    return log.is_file() and digest(log) == history.timings[-1].loadgen_sha256
+
+
+def query_latencies(lines: Sequence[Finished]) -> list[float]:
+    """A query lasts until its last sample is done."""
+    queries: dict[int | None, float] = defaultdict(float)
+    for line in lines:
+        queries[line.query] = max(queries[line.query], line.latency_s or 0)
+    return list(queries.values())
+
+
+def problems(folder: RunFolder) -> list[str]:
+    return list(
+        dict.fromkeys(f"sample {line.index} {line.problem}" for line in folder.lines() if line.problem)
+    )
+
+
+def result(folder: RunFolder) -> Result:
+    run, history, scores, kept = folder.run, folder.history(), folder.scores(), folder.kept()
+    timed = timed_lines(folder, history)
+    timing_done = timing_is_complete(folder, history)
+    performance = _performance(folder, history, timed, timing_done) if timed else Performance()
+    accuracy = _accuracy(folder, scores) if scores else Accuracy()
+    checks = [gate.outputs(problems(folder) + (scores.problems if scores else []))]
+    if scores and not scores.problems:
+        checks += _quality_checks(folder, scores, accuracy)
+    if timing_done and run.traffic.latency_bound_s:
+        checks.append(gate.latency(performance.latency_s.p99 or 0, run.traffic.latency_bound_s))
+    made = (timing_done or not run.timed) and all(index in kept for index in run.scored)
+    judged = (
+        not run.scored or run.score_later or (scores is not None and set(run.scored) <= set(scores.samples))
+    )
+    verdict = gate.verdict(checks, made and judged)
+    if verdict == "incomplete":
+        stopped = history.attempts[-1].stopped if history.attempts else None
+        reasons = [stopped or "The run has not finished: it is still going, was killed, or has lost files."]
+    else:
+        wanted = {"pass": "met", "fail": "missed", "ungated": "undecided"}[verdict]
+        shown = checks if verdict == "fail" else checks[1:]
+        reasons = [check.detail for check in shown if check.status == wanted] or [_why_ungated(run, scores)]
+    deviations = run.deviations + _scoring_deviations(run, scores)
+    closed = all(deviation.closed for deviation in deviations)
+    long_enough = bool(performance.loadgen_valid) and (performance.duration_s or 0) >= OFFICIAL_DURATION_S
+    if timed:
+        performance = performance.model_copy(update={"standing": STANDING[verdict]})
+    return Result(
+        workload=run.settings.workload,
+        profile=run.profile.name,
+        scenario=run.traffic.scenario,
+        mode=run.traffic.mode,
+        verdict=verdict,
+        reasons=reasons,
+        checks=checks,
+        warnings=_warnings(run, history, timed, kept, performance, checks),
+        mlperf_comparable=verdict == "pass" and closed and long_enough,
+        division="closed" if closed else "open",
+        deviations=[deviation.text for deviation in deviations],
+        performance=performance,
+        accuracy=accuracy,
+        work=next((line.work for line in [*timed, *kept.values()]), Work()),
+        setup=_setup(run, history),
+    )
+
+
+def journal_figures(run: Run, timed: Sequence[Finished]) -> tuple[float, Latency]:
+    """Samples per second and latencies, by genbench's own clock. LoadGen's differs by microseconds."""
+    scenario = run.traffic.scenario
+    closed_loop = scenario in ("single-stream", "multi-stream")
+    values = query_latencies(timed) if closed_loop else [line.latency_s or 0 for line in timed]
+    busy_s = (
+        sum(values) if closed_loop else max((line.issued_s or 0) + (line.latency_s or 0) for line in timed)
+    )
+    latency = Latency(
+        mean=fmean(values),
+        max=max(values),
+        **{f"p{share}": stats.percentile(values, share / 100) for share in (50, 90, 99)},
+        p90_early_stopping=stats.early_stopping(values) if scenario == "single-stream" else None,
+        p99_early_stopping=stats.early_stopping(values, 0.99) if scenario == "multi-stream" else None,
+    )
+    return len(timed) / busy_s, latency
+
+
+def _loadgen_figures(run: Run, log: dict[str, Any]) -> tuple[float, Latency]:
+    def seconds(key: str) -> float | None:
+        return log[key] / 1e9 if log.get(key) else None
+
+    scenario = run.traffic.scenario
+    multi = scenario == "multi-stream"
+    plain, ranked = ("query_latency_ns", "per_query_latency_ns") if multi else ("latency_ns", "latency_ns")
+    latency = Latency(
+        mean=seconds(f"result_mean_{plain}"),
+        max=seconds(f"result_max_{plain}"),
+        **{f"p{share}": seconds(f"result_{share}.00_percentile_{ranked}") for share in (50, 90, 99)},
+        p90_early_stopping=seconds("early_stopping_latency_ss") if scenario == "single-stream" else None,
+        p99_early_stopping=seconds("early_stopping_latency_ms") if multi else None,
+    )
+    if multi:
+        return run.traffic.samples_per_query / (latency.mean or 0), latency
+    rates = {
+        "single-stream": "result_qps_without_loadgen_overhead",  # without the saving between queries
+        "offline": "result_samples_per_second",
+        "server": "result_completed_samples_per_sec",
+    }
+    return log[rates[scenario]], latency
+
+
+def _performance(folder: RunFolder, history: History, timed: Sequence[Finished], done: bool) -> Performance:
+    timing = history.timings[-1]
+    log = loadgen_log.read(folder.logs("performance")) if done else {}
+    rate, latency = _loadgen_figures(folder.run, log) if done else journal_figures(folder.run, timed)
+
+    def per_second(amounts: list[Any]) -> float | None:
+        return None if None in amounts else rate * fmean(amounts)
+
+    stages = {stage: fmean(line.stages_s.get(stage, 0) for line in timed) for stage in timed[0].stages_s}
+    energy = timing.usage.energy
+    return Performance(
+        samples=len(timed),
+        duration_s=max((line.issued_s or 0) + (line.latency_s or 0) for line in timed),
+        samples_per_s=rate,
+        tokens_per_s=log.get("result_tokens_per_second") or per_second([line.tokens for line in timed]),
+        audio_s_per_s=per_second([folder.samples[line.index].seconds for line in timed]),
+        latency_s=latency,
+        stages_s=stages or None,
+        stall_s=timing.stall_s,
+        target_qps=timing.target_qps,
+        loadgen_valid=log["result_validity"] == "VALID" if done else None,
+        energy=energy,
+        joules_per_sample=energy.joules / len(timed) if energy else None,
+        mean_watts=energy.joules / energy.seconds if energy else None,
+    )
+
+
+def _accuracy(folder: RunFolder, scores: Scores) -> Accuracy:
+    table = stats.Table(scores.tallies, scores.samples)
+    names = sorted(table.columns, key=lambda name: name != "vbench")
+    groups = [folder.samples[index].group for index in scores.samples]
+    values: dict[str, int | float] = {name: table.score(name) for name in names}
+    intervals = {name: stats.bootstrap(groups, partial(table.resampled, name)) for name in names}
+    if "wer" in values:
+        hundred_errors, words = table.columns["wer"].sum(axis=0)
+        values |= {"errors": round(hundred_errors / 100), "words": round(words)}
+    return Accuracy(
+        samples=len(scores.samples),
+        scores=values or None,
+        intervals={name: interval for name, interval in intervals.items() if interval} or None,
+        worst={
+            name: stats.worst(name, scores.tallies[name])[:WORST_SHOWN] for name in names if name != "vbench"
+        },
+        fidelity_db=min(scores.fidelity_db.values(), default=None),
+        judges=scores.judges,
+        note=None if folder.run.judging.judges == "mlperf" else STAND_IN_NOTE,
+    )
+
+
+def _quality_checks(folder: RunFolder, scores: Scores, accuracy: Accuracy) -> list[Check]:
+    run, checks = folder.run, []
+    if len(scores.samples) == run.inputs.size:
+        values, intervals = accuracy.scores or {}, accuracy.intervals or {}
+        checks += [
+            gate.threshold(name, values.get(name), intervals.get(name), limits)
+            for name, limits in run.target.items()
+        ]
+    if scores.baseline:
+        groups = {index: sample.group for index, sample in folder.samples.items()}
+        checks += gate.baseline(scores, scores.baseline, groups, run.inputs.size)
+    if accuracy.fidelity_db is not None and run.profile.fidelity_db is not None:
+        checks.append(gate.fidelity(accuracy.fidelity_db, run.profile.fidelity_db))
+    return checks
+
+
+def _why_ungated(run: Run, scores: Scores | None) -> str:
+    if run.seeded:
+        return "The weights are seeded, so there is no quality to check."
+    if scores is None:
+        return "The outputs were not scored. `genbench score RUN` scores those that were kept."
+    if run.target:
+        return (
+            f"The threshold holds for all {run.inputs.size} samples, and {len(scores.samples)} were scored. "
+            "Score them all, or pass an earlier run as --baseline."
+        )
+    if not scores.tallies:
+        return "There is no score to gate: the inputs have no transcripts, or are too few."
+    return (
+        "There is no threshold or baseline for this model and these inputs. To make a baseline, run this with "
+        "--mode accuracy on a setup that you trust, then pass that run as --baseline."
+    )
+
+
+def _scoring_deviations(run: Run, scores: Scores | None) -> list[Deviation]:
+    found = []
+    if (count := len(scores.samples) if scores else 0) < run.inputs.size:
+        found.append(Deviation(text=f"scored: {count} of the {run.inputs.size} samples"))
+    if scores and (variant := scores.judges.get("variant", "reference")) != "reference":
+        found.append(Deviation(text=f"VBench variant: {variant}, not the reference's", closed=True))
+    return found
+
+
+def _warnings(
+    run: Run,
+    history: History,
+    timed: Sequence[Finished],
+    kept: dict[int, Finished],
+    performance: Performance,
+    checks: Sequence[Check],
+) -> list[str]:
+    found = run.warnings + [
+        text for attempt in history.attempts if attempt.startup for text in attempt.startup.warnings
+    ]
+    found += [
+        f"The verdict on {check.score} is within noise of flipping: its 95% interval reaches across the limit."
+        for check in checks
+        if check.within_noise
+    ]
+    if run.traffic.scenario == "single-stream" and len(timed) >= DRIFT_SAMPLES:
+        # A transcript's time follows its length, so only clips of like length are compared.
+        typical = median(line.tokens or 1 for line in timed)
+        alike = [line.latency_s or 0 for line in timed if abs((line.tokens or 1) - typical) <= typical / 4]
+        third = len(alike) // 3
+        if (
+            len(alike) >= DRIFT_SAMPLES
+            and abs(drift := median(alike[-third:]) / median(alike[:third]) - 1) > DRIFT
+        ):
+            found.append(
+                f"Latency drifted by {drift:+.0%} from the first third of the run to the last. Look for thermal "
+                "throttling, a power cap or another process, and time it again."
+            )
+    if (performance.stall_s or 0) > 0.01 * (performance.duration_s or 0):
+        found.append(
+            f"The system waited {performance.stall_s:.3g} s for outputs to be saved, and its throughput is the "
+            "lower for it. Put --output on a faster disk, or leave more CPU free."
+        )
+    remade = [line for line in timed if line.file and kept[line.index].raw_sha256 != line.raw_sha256]
+    if remade:
+        found.append(
+            f"{len(remade)} timed outputs were damaged on disk, and differ from the remade ones scored."
+        )
+    return list(dict.fromkeys(found))
+
+
+def timed_startup(history: History) -> tuple[Startup, float | None]:
+    """The start-up and the warm-up time of the process that was timed, else of the last to load the model."""
+    attempts = [attempt for attempt in history.attempts if attempt.startup]
+    attempt = (
+        history.attempts[history.timings[-1].attempt]
+        if history.timings
+        else attempts[-1]
+        if attempts
+        else None
+    )
+    return (attempt.startup or Startup(), attempt.warm_up_s) if attempt else (Startup(), None)
+
+
+def _setup(run: Run, history: History) -> Setup:
+    startup, warm_up_s = timed_startup(history)
+    usage = history.timings[-1].usage if history.timings else Usage()
+    here = not run.settings.endpoint and not run.imported
+    return Setup(
+        load_s=startup.load_s,
+        warm_up_s=warm_up_s,
+        peak_host_bytes=usage.peak_host_bytes,
+        peak_device_bytes=usage.peak_device_bytes,
+        accelerators_used=startup.accelerators,
+        accelerators_present=sum(len(node.accelerators) for node in startup.nodes or [run.machine])
+        if here
+        else None,
+        optimisations=startup.optimisations,
+        left_out=startup.left_out,
+        attempts=len(history.attempts),
+    )

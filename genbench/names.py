@@ -1,0 +1,16 @@
+"""The closed sets of names. The command line's help needs them, so this imports nothing heavy."""
+
+from typing import Literal
+
+WorkloadName = Literal["video", "image", "speech"]
+Scenario = Literal["single-stream", "offline", "server", "multi-stream"]
+Mode = Literal["both", "performance", "accuracy"]
+Dtype = Literal["fp32", "bf16", "fp16", "fp8"]
+Offload = Literal["none", "model", "layers"]
+
+LOADGEN_SCENARIOS: dict[Scenario, str] = {
+    "single-stream": "SingleStream",
+    "offline": "Offline",
+    "server": "Server",
+    "multi-stream": "MultiStream",
+}

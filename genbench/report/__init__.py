@@ -1,0 +1,1 @@
+"""Comparisons, costs and pages. They read run folders, and never import torch."""

@@ -1,0 +1,96 @@
+"""result.json. What was not measured is None."""
+
+from typing import Literal
+
+from genbench.names import Mode, Scenario, WorkloadName
+from genbench.records import FORMAT_VERSION, Energy, Record, Work
+
+Verdict = Literal["pass", "ungated", "fail", "incomplete"]
+Interval = tuple[float, float]
+
+# What a verdict makes of the timings.
+STANDING: dict[Verdict, str] = {
+    "pass": "accepted",
+    "ungated": "unverified",
+    "fail": "rejected",
+    "incomplete": "incomplete",
+}
+STAND_IN_NOTE = "The judges are small seeded stand-ins: these scores say nothing about quality."
+
+
+class Check(Record):
+    name: Literal["outputs", "threshold", "baseline", "fidelity", "latency"]
+    status: Literal["met", "missed", "undecided"]
+    detail: str
+    score: str | None = None
+    target: str | None = None  # in words
+    margin: float | None = None  # to the nearest limit, in the score's unit; negative when it is missed
+    within_noise: bool = False  # whether the 95% interval holds both outcomes
+
+
+class Latency(Record):
+    mean: float | None = None
+    p50: float | None = None
+    p90: float | None = None
+    p99: float | None = None
+    max: float | None = None
+    p90_early_stopping: float | None = None
+    p99_early_stopping: float | None = None
+
+
+class Performance(Record):
+    standing: str | None = None
+    samples: int | None = None
+    duration_s: float | None = None
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    audio_s_per_s: float | None = None
+    latency_s: Latency = Latency()
+    stages_s: dict[str, float] | None = None  # mean per sample
+    stall_s: float | None = None
+    target_qps: float | None = None
+    loadgen_valid: bool | None = None  # LoadGen's own opinion, which knows nothing of the outputs
+    energy: Energy | None = None
+    joules_per_sample: float | None = None
+    mean_watts: float | None = None
+
+
+class Accuracy(Record):
+    samples: int | None = None
+    scores: dict[str, int | float] | None = None
+    intervals: dict[str, Interval] | None = None
+    worst: dict[str, list[int]] | None = None
+    fidelity_db: float | None = None  # the lowest
+    judges: dict[str, str] | None = None
+    note: str | None = None
+
+
+class Setup(Record):
+    load_s: float | None = None
+    warm_up_s: float | None = None
+    peak_host_bytes: int | None = None
+    peak_device_bytes: int | None = None
+    accelerators_used: int | None = None
+    accelerators_present: int | None = None
+    optimisations: list[str] = []
+    left_out: list[str] = []
+    attempts: int = 0
+
+
+class Result(Record):
+    format_version: int = FORMAT_VERSION
+    workload: WorkloadName
+    profile: str
+    scenario: Scenario
+    mode: Mode
+    verdict: Verdict
+    reasons: list[str]
+    checks: list[Check]
+    warnings: list[str]
+    mlperf_comparable: bool
+    division: Literal["closed", "open"]
+    deviations: list[str]
+    performance: Performance
+    accuracy: Accuracy
+    work: Work
+    setup: Setup

@@ -1,0 +1,1 @@
+"""A run, from the user's options to a finished folder."""

@@ -1,0 +1,120 @@
+"""A loaded, warm system, and the LoadGen tests that can be run on it."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+from pathlib import Path
+
+from genbench import progress, systems
+from genbench.drivers.loadgen import Completed, Sink, drive
+from genbench.drivers.settings import Test
+from genbench.records import Sample, Startup, Traffic
+from genbench.systems.base import System, complete
+from genbench.workloads.base import Output, Request, Workload
+
+log = logging.getLogger(__name__)
+
+WARM_UP_TIMEOUT_S = 6 * 3600  # nothing is known yet of how long a sample takes
+LEAST_TIMEOUT_S = 600
+TIMEOUT_WARM_UPS = 10
+CALIBRATION_S = 10
+
+
+@dataclass
+class _Library:
+    workload: Workload
+    samples: Sequence[Sample]
+
+    def load(self, samples: Sequence[Sample]) -> list[Request]:
+        return [self.workload.request(sample) for sample in samples]
+
+
+@dataclass
+class Discard:
+    """A sink for trials, whose outputs are not kept."""
+
+    advance: progress.Advance = lambda amount: None
+    failed: list[str] = field(default_factory=list)
+
+    def begin(self) -> None:
+        pass
+
+    def put(self, completed: Completed) -> None:
+        if completed.output.problem:
+            self.failed.append(completed.output.problem)
+        self.advance(1)
+
+    def flush(self) -> None:
+        pass
+
+    def check(self) -> None:
+        pass
+
+
+class Bench:
+    def __init__(self, workload: Workload, system: System, startup: Startup, timeout_s: float | None) -> None:
+        self.workload, self.system, self.startup = workload, system, startup
+        self.chosen_timeout_s = timeout_s
+        self.timeout_s = timeout_s or WARM_UP_TIMEOUT_S
+        self.warm_up_s = 0.0
+        self.counts_tokens = False
+        self._spares = 0
+
+    def _spare_outputs(self, samples: Sequence[Sample], count: int) -> list[Output]:
+        """With prompts that are not in the set, so that a server's cache learns nothing from them."""
+        spares = []
+        for sample in islice(cycle(reversed(samples)), count):
+            self._spares += 1
+            spares.append(
+                sample.model_copy(update={"index": -self._spares, "text": f"{self._spares}. {sample.text}"})
+            )
+        return complete(self.system, [self.workload.request(sample) for sample in spares], self.timeout_s)
+
+    def warm_up(self, samples: Sequence[Sample]) -> None:
+        """One full batch on every replica."""
+        with progress.task("Warming up"):
+            began = time.perf_counter()
+            outputs = self._spare_outputs(samples, self.system.capacity)
+            self.warm_up_s = time.perf_counter() - began
+        self.counts_tokens = self.workload.counts_tokens and all(output.tokens for output in outputs)
+        self.timeout_s = self.chosen_timeout_s or max(LEAST_TIMEOUT_S, TIMEOUT_WARM_UPS * self.warm_up_s)
+
+    def calibrate(self, samples: Sequence[Sample], at_once: int) -> float:
+        """Samples per second, roughly, when they arrive `at_once` at a time."""
+        with progress.task("Calibrating"):
+            began, rate, count = time.perf_counter(), 0.0, 0
+            while time.perf_counter() - began < min(CALIBRATION_S, 20 * self.warm_up_s) or not rate:
+                count += len(self._spare_outputs(samples[: len(samples) - count % len(samples)], at_once))
+                rate = count / (time.perf_counter() - began)
+        return rate
+
+    def test(
+        self,
+        samples: Sequence[Sample],
+        traffic: Traffic,
+        logs: Path,
+        sink: Sink,
+        accuracy: bool = False,
+        rate: float = 1.0,
+        audit: Path | None = None,
+    ) -> None:
+        test = Test(traffic, self.workload.loadgen_name, logs, accuracy, self.counts_tokens, rate, audit)
+        drive(self.system, _Library(self.workload, samples), test, sink, self.timeout_s)
+
+
+@contextmanager
+def started(workload: Workload, timeout_s: float | None) -> Iterator[Bench]:
+    system = systems.create(workload)
+    try:
+        with progress.task("Reaching the server" if workload.settings.endpoint else "Loading the model"):
+            startup = system.start()
+        for warning in startup.warnings:
+            log.warning("%s", warning)
+        for remark in startup.left_out:
+            log.info("Left out: %s", remark)
+        yield Bench(workload, system, startup, timeout_s)
+    finally:
+        system.close()

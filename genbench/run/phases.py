@@ -1,0 +1,192 @@
+"""The phases of a run. Each does only what the folder still lacks, so resuming is running again."""
+
+import errno
+import logging
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import closing, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from genbench import derive, loadgen_log, machine, progress
+from genbench.assets import digest
+from genbench.errors import GenbenchError, Interrupted
+from genbench.records import Attempt, Timing
+from genbench.run import bench as benches
+from genbench.run import rates, scoring
+from genbench.run.bench import Bench
+from genbench.run.plan import now
+from genbench.run.writer import TooManyBroken, Writer
+from genbench.store import RunFolder
+from genbench.workloads.base import Workload
+
+log = logging.getLogger(__name__)
+
+SERVER_RETRIES = 3  # when the timed pass misses at the rate that the search found, each tries 10% lower
+
+
+def execute(folder: RunFolder, workload: Workload, timeout_s: float | None) -> None:
+    run = folder.run
+    timing_needed = bool(run.timed) and not derive.timing_is_complete(folder, folder.history())
+    if not run.imported and not derive.problems(folder) and (timing_needed or _lacking(folder)):
+        with suppress(TooManyBroken), benches.started(workload, timeout_s) as bench:
+            _amend(folder, "attempts", startup=bench.startup)
+            bench.warm_up(list(folder.samples.values()))
+            _amend(folder, "attempts", warm_up_s=bench.warm_up_s)
+            if timing_needed:
+                _time(folder, bench)
+            if not derive.problems(folder):
+                _make_the_rest(folder, bench)
+    if run.scored and not run.score_later and not derive.problems(folder) and not _scored(folder):
+        scoring.score(folder, workload, run.judging, run.baseline, scoring_devices(run.settings.device))
+
+
+def scoring_devices(device: str) -> list[str]:
+    """Every accelerator, unless the user kept the run to the CPU or moved it off the first."""
+    present = [card.device for card in machine.accelerators()]
+    return present if present[:1] == [device] else [device]
+
+
+def _scored(folder: RunFolder) -> bool:
+    scores = folder.scores()
+    return scores is not None and not scores.problems
+
+
+def _lacking(folder: RunFolder) -> list[int]:
+    """The samples whose output was never made, or is no longer as it was made."""
+    run, kept = folder.run, folder.kept()
+    wanted = run.scored or ([] if run.traffic.rules == "mlperf" else run.timed)
+    return [
+        index
+        for index in wanted
+        if index not in kept
+        or folder.damage(kept[index])
+        or (index in run.fidelity and scoring.raw_pixels(folder, kept[index]) is None)
+    ]
+
+
+def _time(folder: RunFolder, bench: Bench) -> None:
+    traffic = folder.run.traffic
+    rate = rates.choose(folder, bench)
+    searched = traffic.scenario == "server" and not traffic.target_qps
+    for _ in range(1 + (SERVER_RETRIES if searched else 0)):
+        _time_once(folder, bench, rate)
+        latency = derive.result(folder).performance.latency_s if searched else None
+        if not latency or (latency.p99 or 0) <= (traffic.latency_bound_s or 0) or derive.problems(folder):
+            return
+        if (latency.p50 or 0) > (traffic.latency_bound_s or 0):
+            return
+        rate *= 0.9
+
+
+def _time_once(folder: RunFolder, bench: Bench, rate: float) -> None:
+    run, history = folder.run, folder.history()
+    official, number = run.traffic.rules == "mlperf", len(history.timings)
+    count = rates.official_samples(folder, rate) if official else len(run.timed)
+    if official:
+        hours = (timedelta(seconds=round(samples / rate)) for samples in (count, len(run.scored)))
+        log.info("Under MLPerf's rules the timed run will take about %s, and the accuracy run %s.", *hours)
+    timing = Timing(
+        attempt=len(history.attempts) - 1, target_qps=rate if run.traffic.scenario == "server" else None
+    )
+    folder.save("history.json", history.model_copy(update={"timings": [*history.timings, timing]}))
+    logs = _fresh_logs(folder, "performance")
+    began: list[float] = []
+
+    def begin() -> None:
+        began.append(time.time())
+        bench.system.begin_timing()
+
+    # MLPerf's seeds draw from the set in its own order.
+    samples = [folder.samples[index] for index in (sorted(run.timed) if official else run.timed)]
+    with (
+        progress.task("Timing", count) as advance,
+        closing(Writer(folder, bench.workload, advance, number, keep=not official, begin=begin)) as writer,
+    ):
+        bench.test(samples, run.traffic, logs, writer, rate=rate)
+        ended, usage = time.time(), bench.system.end_timing()
+    with suppress(TooManyBroken):
+        writer.check()
+    _amend(
+        folder,
+        "timings",
+        started_unix_s=began[0],
+        ended_unix_s=ended,
+        stall_s=0.0 if run.traffic.scenario in ("single-stream", "multi-stream") else writer.stall_s,
+        usage=usage,
+        samples=writer.written,
+        loadgen_sha256=digest(logs / loadgen_log.DETAIL),
+    )
+
+
+def _make_the_rest(folder: RunFolder, bench: Bench) -> None:
+    if not (lacking := sorted(_lacking(folder))):
+        return
+    traffic, timings = folder.run.traffic, folder.history().timings
+    if traffic.rules != "mlperf" and traffic.scenario != "single-stream":
+        traffic = traffic.model_copy(update={"scenario": "offline"})  # the same batches, without the waiting
+    rate = (timings[-1].target_qps if timings else None) or traffic.target_qps or 1.0
+    samples, logs = [folder.samples[index] for index in lacking], _fresh_logs(folder, "accuracy")
+    with (
+        progress.task("Making the outputs to score", len(lacking)) as advance,
+        closing(Writer(folder, bench.workload, advance)) as writer,
+    ):
+        bench.test(samples, traffic, logs, writer, accuracy=True, rate=rate)
+    writer.check()
+
+
+def _fresh_logs(folder: RunFolder, name: str) -> Path:
+    if (logs := folder.logs(name)).exists():
+        earlier = len(list(logs.parent.glob(f"{name}-superseded-*")))
+        logs.rename(folder.logs(f"{name}-superseded-{earlier + 1}"))
+    return logs
+
+
+def _amend(folder: RunFolder, part: str, **fields: Any) -> None:
+    """Add to the history's last attempt or timing."""
+    history = folder.history()
+    *earlier, last = getattr(history, part)
+    folder.save("history.json", history.model_copy(update={part: [*earlier, last.model_copy(update=fields)]}))
+
+
+def attempt(folder: RunFolder, work: Callable[[], None], shield: Callable[[], None]) -> int | None:
+    """Do some work on a locked folder. What stops it is recorded as the reason, and its exit code returned."""
+    try:
+        try:
+            history = folder.history()
+            attempts = [*history.attempts, Attempt(started=now())]
+            folder.save("history.json", history.model_copy(update={"attempts": attempts}))
+            folder.save("result.json", derive.result(folder))  # so that a kill leaves a verdict too
+            folder.hold_reserve()
+            work()
+        finally:
+            shield()
+            folder.free_reserve()
+    except (Exception, Interrupted) as error:
+        reason = _explain(error, folder)
+        try:
+            _amend(folder, "attempts", stopped=reason)
+        except (OSError, ValueError):
+            log.warning("%s", reason)
+        return error.exit_code if isinstance(error, Interrupted) else 3
+    return None
+
+
+def _explain(error: BaseException, folder: RunFolder) -> str:
+    if isinstance(error, GenbenchError | Interrupted):
+        return str(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"The disk that holds {folder.path} is full. Free some space."
+    first_line = str(error).strip().partition("\n")[0]
+    if isinstance(error, MemoryError) or any(
+        words in first_line for words in ("out of memory", "allocate memory")
+    ):
+        return (
+            f"Out of memory on {folder.run.settings.device}. Free some and resume, or start a new run with a "
+            "smaller --batch-size or with --offload model."
+        )
+    with suppress(OSError):
+        (folder.path / "error.log").write_text("".join(traceback.format_exception(error)), "utf-8")
+    return f"{type(error).__name__}: {first_line} (the traceback is in {folder.path / 'error.log'})."

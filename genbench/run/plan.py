@@ -1,0 +1,256 @@
+"""From options to a run record. All that the run will need at its end is fetched and checked first."""
+
+import logging
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from genbench import assets, machine, profiles, store, workloads
+from genbench.errors import InputError
+from genbench.names import WorkloadName
+from genbench.records import Judging, Machine, Profile, Run, Sample, Scores, Settings, Traffic
+from genbench.run import deviations, fit, resolve, selection
+from genbench.run.options import Options
+from genbench.workloads import models
+from genbench.workloads.base import Workload
+
+log = logging.getLogger(__name__)
+
+FIDELITY_SAMPLES = 4
+AUDIO_BYTES_PER_S = 32_000
+
+
+@dataclass(frozen=True)
+class Plan:
+    run: Run
+    workload: Workload
+    path: Path
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def new_folder(options: Options, name: str) -> Path:
+    if options.output:
+        store.check_unused(options.output)
+        return options.output
+    stem = Path("results") / f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
+    path = next(path for number in range(1, 1000) if not (path := _numbered(stem, number)).exists())
+    store.check_unused(path)
+    return path
+
+
+def _numbered(stem: Path, number: int) -> Path:
+    return stem if number == 1 else stem.with_name(f"{stem.name}-{number}")
+
+
+def create_workload(settings: Settings, profile: Profile) -> Workload:
+    workload = workloads.create(settings)
+    if missing := [name for name in workload.required if getattr(settings.generation, name) is None]:
+        raise InputError(
+            f'The profile {profile.name} must set generation.{missing[0]}, or start from base = "mini".'
+        )
+    return workload
+
+
+def judging_of(profile: Profile, options: Options) -> Judging:
+    return Judging(
+        judges=profile.judges,
+        **{key: vars(options)[key] for key in ("variant", "scorer") & vars(options).keys()},
+    )
+
+
+def input_source(profile: Profile, options: Options) -> tuple[str, bool]:
+    given = vars(options)
+    return given.get("prompts") or given.get("dataset") or profile.inputs, given.get("pack", False)
+
+
+def make(name: WorkloadName, options: Options, command: str) -> Plan:
+    resolve.check_options(name, options)
+    here = machine.describe()
+    device = machine.choose_device(options.device, here)
+    profile = fit.choose_profile(name, options.profile, here, device)
+    path = new_folder(options, f"{name}-{profile.name}")
+    traffic, wanted = resolve.traffic(profile, options), resolve.settings(profile, options, device)
+    local, seeded = not options.endpoint, options.weights == "seeded"
+    named_model = wanted.model not in (profile.model, None)
+    settings = wanted
+    if local and not named_model:
+        settings = resolve.fitted(wanted, profile.needs, f"The {profile.name} profile", options, here)
+    workload = create_workload(settings, profile)
+
+    if local:
+        workload.check()
+    source, pack = input_source(profile, options)
+    found = workload.inputs(source, pack)
+    inputs = selection.describe(found, source, pack)
+    judging = judging_of(profile, options)
+    checkers = workload.checkers(judging)
+    records = dict(found.assets)
+    same_architecture = not named_model
+    own_model = not named_model and not seeded
+    if local and named_model:  # only its files can say how large it is, and whether it is the profile's own
+        needs = profile.needs.model_copy(update={"parameters": workload.model.parameters()})
+        settings = resolve.fitted(wanted, needs, str(wanted.model), options, here)
+        workload = create_workload(settings, profile)
+        same_architecture = _alike(needs.parameters, profile.needs.parameters)
+        own_model = same_architecture and profile.model is not None and Path(str(wanted.model)).is_dir()
+
+    baseline = None
+    if options.baseline:
+        baseline = selection.named_baseline(options.baseline, inputs, selection.identity(checkers))
+    elif own_model:
+        baseline = selection.shipped_baseline(profile, inputs, selection.identity(checkers))
+    own_inputs = profile.inputs in (inputs.official, source) and not (pack and inputs.official is None)
+    target = profile.target if own_model and own_inputs else {}
+    order = selection.order(found.samples)
+    timed, scored = _counts(order, profile, options, traffic, bool(target), baseline)
+    samples = [found.samples[index] for index in sorted({*timed, *scored})]
+    _announce(profile, settings, traffic, here, timed, scored, inputs.name, path)
+
+    _check_room(workload, profile, here, samples, timed, path, local)
+    if scored and not options.score_later:
+        for checker in checkers:
+            records |= checker.prepare([found.samples[index] for index in scored])
+    warnings = []
+    if local:
+        records |= workload.prepare()
+        warnings = workload.remarks(samples)
+    if named_model and target:
+        warnings.append(f"{wanted.model} has the size of {profile.model}, and is taken to be a copy of it.")
+    for warning in warnings:
+        log.warning("%s", warning)
+
+    reference = profiles.load(name, "reference")
+    is_reference_model = own_model and profile.model == reference.model
+    faithful = profile.fidelity_db is not None and same_architecture and not seeded
+    run = Run(
+        created=now(),
+        command=command,
+        profile=profile,
+        settings=settings,
+        traffic=traffic,
+        judging=judging,
+        seeded=seeded,
+        score_later=options.score_later,
+        machine=here,
+        assets=records,
+        deviations=deviations.of_task(settings, is_reference_model, inputs, judging, samples)
+        + deviations.of_method(workload, traffic, len(timed)),
+        warnings=warnings,
+        target=target,
+        fidelity=(scored or timed)[:FIDELITY_SAMPLES] if faithful else [],
+        inputs=inputs,
+        timed=timed,
+        scored=scored,
+        samples=samples,
+        baseline=baseline,
+    )
+    return Plan(run, workload, path)
+
+
+def _alike(found: dict[str, int], expected: dict[str, int]) -> bool:
+    """Files may hold a few values that are not parameters, such as position tables."""
+    return abs(sum(found.values()) / sum(expected.values()) - 1) < 0.02
+
+
+def _counts(
+    order: list[int],
+    profile: Profile,
+    options: Options,
+    traffic: Traffic,
+    target: bool,
+    baseline: Scores | None,
+) -> tuple[list[int], list[int]]:
+    """The samples to time and those to score."""
+    if options.samples and options.samples > len(order):
+        raise InputError(f"--samples {options.samples} is more than the set's {len(order)}. Ask for fewer.")
+    if options.mode == "accuracy":
+        return [], order[: options.samples]
+    count = len(order) if traffic.rules == "mlperf" else options.samples or min(profile.samples, len(order))
+    if traffic.scenario == "multi-stream" and traffic.rules != "mlperf":
+        each = traffic.samples_per_query
+        if count < each or (options.samples and count % each):
+            raise InputError(
+                f"{count} samples do not fill queries of {each}. Change --samples or --samples-per-query."
+            )
+        count -= count % each
+    timed = order[:count]
+    if options.mode == "performance" or options.weights == "seeded":
+        return timed, []
+    wanted = set(order) if target else {*timed, *(baseline.samples if baseline else ())}
+    return timed, [index for index in order if index in wanted]
+
+
+def _announce(
+    profile: Profile,
+    settings: Settings,
+    traffic: Traffic,
+    here: Machine,
+    timed: list[int],
+    scored: list[int],
+    inputs: str,
+    path: Path,
+) -> None:
+    cards = {card.device: card.name for card in here.accelerators}
+    used = settings.workers * settings.ranks if settings.device in cards else 0
+    where = settings.endpoint or (
+        f"{cards.get(settings.device, here.cpu)} ({settings.device}), {settings.dtype}, {settings.engine} engine, "
+        f"batch {settings.batch_size}; {used} of {len(cards)} accelerators here"
+    )
+    if settings.offload != "none":
+        where += f"; {settings.offload} offload to host memory, which is slower"
+    official = traffic.rules == "mlperf" and timed
+    timing = (
+        f"600 s or more of {traffic.scenario}" if official else f"{len(timed)} timed in {traffic.scenario}"
+    )
+    model = (
+        ""
+        if settings.model == profile.model
+        else f", with {settings.model or 'seeded weights'} for the model"
+    )
+    log.info("  Profile  %s: %s%s", profile.name, profile.description, model)
+    log.info("  System   %s", where)
+    log.info("  Samples  %s, %d scored, from %s", timing if timed else "none timed", len(scored), inputs)
+    log.info("  Folder   %s", path)
+    if traffic.scenario == "single-stream" and 0 < len(timed) < 64 and not official:
+        log.info("  Note     LoadGen's early-stopping p90, MLPerf's figure, needs 64 or more timed samples.")
+
+
+def _check_room(
+    workload: Workload,
+    profile: Profile,
+    here: Machine,
+    samples: list[Sample],
+    timed: list[int],
+    path: Path,
+    local: bool,
+) -> None:
+    from huggingface_hub import constants
+
+    settings = workload.settings
+    outputs = len(samples) * workload.output_bytes()
+    weights = 0.0
+    if local and not models.is_present(settings, workload.model_files()):
+        weights = (
+            profile.needs.download_gb * fit.GB
+            if settings.model
+            else 2 * sum(profile.needs.parameters.values())
+        )
+    more = f", and {fit.in_words(weights)} for the model" if weights else ""
+    log.info("  Disk     up to %s for outputs%s", fit.in_words(outputs), more)
+    cache = (
+        (Path(constants.HF_HUB_CACHE), "HF_HOME")
+        if settings.model
+        else (assets.cache_dir(), "GENBENCH_CACHE")
+    )
+    fit.check_disks(
+        [(cache[0], weights, f"set {cache[1]} to another disk"), (path, outputs, "name another --output")]
+    )
+    chosen = set(timed)
+    audio = AUDIO_BYTES_PER_S * sum(sample.seconds or 0 for sample in samples if sample.index in chosen)
+    if audio > here.memory_bytes / 2:
+        raise InputError(
+            f"The timed audio is held in memory, and would take {fit.in_words(audio)}. Time fewer --samples."
+        )

@@ -1,0 +1,72 @@
+"""Taking up a run again, but only as the same experiment."""
+
+from collections.abc import Mapping
+
+from genbench import derive, machine
+from genbench.errors import InputError
+from genbench.records import Machine
+from genbench.run import fit, plan, selection
+from genbench.store import RunFolder
+from genbench.workloads.base import Workload
+
+
+def prepare(folder: RunFolder) -> Workload:
+    """The run's workload, ready to load; or InputError, naming what has changed since the run began."""
+    run, here = folder.run, machine.describe()
+    check_unedited(folder)
+    # A later genbench can finish an earlier one's run: the libraries are what decide the outputs.
+    changes = _differences(_libraries(run.machine), _libraries(here))
+    workload = plan.create_workload(run.settings, run.profile)
+    local = not run.settings.endpoint and not run.imported
+    if local:
+        machine.choose_device(run.settings.device, here)
+        if run.timed and not derive.timing_is_complete(folder, folder.history()):
+            changes += _differences(_hardware(run.machine), _hardware(here))
+    if not changes:
+        records = workload.prepare() if local else {}
+        if any(sample.audio for sample in run.samples) and not run.imported:  # prompts are in the run itself
+            found = workload.inputs(run.inputs.source, run.inputs.pack)
+            if selection.describe(found, run.inputs.source, run.inputs.pack).digest != run.inputs.digest:
+                changes.append(f"the audio or transcripts of {run.inputs.source} are not the same")
+            else:
+                folder.samples = {index: found.samples[index] for index in folder.samples}
+        if run.scored and not run.score_later:
+            for checker in workload.checkers(run.judging):
+                records |= checker.prepare([folder.samples[index] for index in run.scored])
+        changes += [
+            f"the {name} had the sha256 {run.assets[name].sha256[:12]} and now has {record.sha256[:12]}"
+            for name, record in records.items()
+            if name in run.assets and run.assets[name].sha256 != record.sha256
+        ]
+    if changes:
+        raise InputError(
+            f"Cannot resume {folder.path}: {'; '.join(changes)}. Restore that, or start a new run."
+        )
+    lacking = len(folder.samples) - len(folder.kept())
+    fit.check_disks([(folder.path, lacking * workload.output_bytes(), "move the run folder")])
+    return workload
+
+
+def check_unedited(folder: RunFolder) -> None:
+    if (history := folder.history()).run_sha256 != folder.identity():
+        changes = "".join(f"; {change}" for change in _differences(history.settings, folder.flat_settings()))
+        raise InputError(
+            f"{folder.path / 'run.json'} was edited after the run began{changes}. Put it back, or start a new run."
+        )
+
+
+def _libraries(host: Machine) -> dict[str, object]:
+    return {name: version for name, version in host.libraries.items() if name not in ("genbench", "python")}
+
+
+def _hardware(host: Machine) -> dict[str, object]:
+    """The timings will be reported as this hardware's."""
+    return {"the CPU": host.cpu, "the accelerators": [card.name for card in host.accelerators]}
+
+
+def _differences(then: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
+    return [
+        f"{name} was {then.get(name, 'absent')} and is now {now.get(name, 'absent')}"
+        for name in sorted(then.keys() | now.keys())
+        if then.get(name) != now.get(name)
+    ]

@@ -1,0 +1,146 @@
+"""Measures a run's outputs, caching each measurement as it is made, and writes scores.json."""
+
+import hashlib
+import json
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from genbench import machine, progress, threads, workloads
+from genbench.checkers.base import Checker
+from genbench.checkers.fidelity import psnr_db
+from genbench.errors import BrokenOutput
+from genbench.records import AssetRecord, Finished, Judging, Measured, Measurement, Sample, Scores, Tally
+from genbench.run import selection
+from genbench.store import Journal, RunFolder, outputs_digest
+from genbench.workloads.base import Workload
+
+
+class _OnDisk(Mapping[int, Measurement]):
+    """Measurements by sample, read when asked for: those of 5,000 images need not all be in memory."""
+
+    def __init__(self, journal: Journal[Measured], offsets: dict[int, int]) -> None:
+        self.journal, self.offsets = journal, offsets
+
+    def __getitem__(self, index: int) -> Measurement:
+        return self.journal.at(self.offsets[index]).found
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.offsets)
+
+    def __len__(self) -> int:
+        return len(self.offsets)
+
+
+def score(
+    folder: RunFolder, workload: Workload, judging: Judging, baseline: Scores | None, devices: Sequence[str]
+) -> None:
+    """Score every sample that the run meant to score, or else every one that it timed."""
+    run, kept = folder.run, folder.kept()
+    indices = sorted(run.scored or run.timed)
+    samples = [folder.samples[index] for index in indices]
+    lines = {index: kept[index] for index in indices if index in kept}
+    problems = [f"sample {index} has no output" for index in indices if index not in kept]
+    problems += [damage for line in lines.values() if (damage := folder.damage(line))]
+    machine.use_threads(run.settings.threads)
+    checkers = workload.checkers(judging)
+    records: dict[str, AssetRecord] = {}
+    tallies: dict[str, Tally] = {}
+    for place, checker in enumerate(checkers):
+        if problems:
+            break
+        records |= checker.prepare(samples)
+        copies = [checker, *(workload.checkers(judging)[place] for _ in devices[1:])]
+        found, problems = _measure(folder, dict(zip(devices, copies, strict=True)), lines)
+        if not problems:
+            tallies |= checker.summarise(samples, found)
+    scores = Scores(
+        command=run.command,
+        judges=selection.identity(checkers),
+        inputs=run.inputs.digest,
+        outputs=outputs_digest(lines),
+        samples=indices,
+        tallies={} if problems else tallies,
+        fidelity_db={} if problems else _fidelity(folder, lines),
+        problems=problems,
+        assets=records,
+        baseline=baseline,
+    )
+    folder.save("scores.json", scores)
+
+
+def measurement_key(checker: Checker, sample: Sample, line: Finished) -> str:
+    subject = [type(checker).__name__, checker.identity, sample.model_dump(exclude={"audio"}), line.sha256]
+    return hashlib.sha256(json.dumps(subject, sort_keys=True).encode()).hexdigest()
+
+
+def _measure(
+    folder: RunFolder, checkers: dict[str, Checker], lines: dict[int, Finished]
+) -> tuple[_OnDisk, list[str]]:
+    """With one copy of a checker on each device."""
+    first = next(iter(checkers.values()))
+    keys = {index: measurement_key(first, folder.samples[index], line) for index, line in lines.items()}
+    offsets = {
+        found.index: at for at, found in folder.measurements.entries() if keys.get(found.index) == found.key
+    }
+    todo = [
+        (folder.samples[index], folder.output(line)) for index, line in lines.items() if index not in offsets
+    ]
+    problems: dict[int, str] = {}
+    appending, stopped = threading.Lock(), threading.Event()
+
+    def work(share: int, device: str, advance: progress.Advance) -> None:
+        for index, found in checkers[device].measure(todo[share :: len(checkers)], device):
+            with appending:
+                if stopped.is_set():
+                    return
+                if isinstance(found, BrokenOutput):
+                    problems[index] = str(found)
+                else:
+                    offsets[index] = folder.measurements.append(
+                        Measured(key=keys[index], index=index, found=found)
+                    )
+                advance(1)
+
+    label = type(first).__name__.removesuffix("Checker")
+    with progress.task(
+        f"Scoring {label if label == 'VBench' else label.upper()}", len(todo), shown=bool(todo)
+    ) as advance:
+        try:
+            busy = list(checkers)[: len(todo)]
+            threads.finish(
+                [threads.start(partial(work, share, device, advance)) for share, device in enumerate(busy)]
+            )
+        finally:
+            with appending:
+                stopped.set()
+    for index in lines.keys() - offsets.keys() - problems.keys():
+        problems[index] = f"sample {index} was not measured"
+    return _OnDisk(folder.measurements, offsets), [problems[index] for index in sorted(problems)]
+
+
+def raw_pixels(folder: RunFolder, line: Finished) -> np.ndarray | None:
+    """The pixels that were kept before encoding, if they are there and are the ones that the run made."""
+    try:
+        pixels = np.load(folder.raw(line.index), allow_pickle=False)
+    except (OSError, ValueError, EOFError):
+        return None
+    return pixels if hashlib.sha256(pixels.tobytes()).hexdigest() == line.raw_sha256 else None
+
+
+def _fidelity(folder: RunFolder, lines: dict[int, Finished]) -> dict[int, float]:
+    run, profile = folder.run, folder.run.profile
+    if not run.fidelity:
+        return {}
+    own = {key: getattr(profile, key) for key in ("model", "revision", "generation", "latent")}
+    stock = workloads.create(run.settings.model_copy(update=own | {"dtype": "fp32"}))
+    found = {}
+    with progress.task("Comparing with the stock pipeline", len(run.fidelity)) as advance:
+        references = stock.stock([folder.samples[index] for index in run.fidelity])
+        for index, reference in zip(run.fidelity, references, strict=True):
+            pixels = raw_pixels(folder, lines[index])
+            found[index] = 0.0 if pixels is None else psnr_db(pixels, reference)
+            advance(1)
+    return found

@@ -1,0 +1,89 @@
+"""Percentiles as LoadGen defines them, and scores with their bootstrap intervals."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import numpy as np
+
+from genbench.records import Tally
+from genbench.result import Interval
+
+RESAMPLES = 2000
+RESAMPLES_AT_ONCE = 100
+CONFIDENCE = 0.95
+EARLY_STOPPING_RISK = 0.01
+
+VBENCH_DIMENSIONS = (
+    "subject_consistency",
+    "background_consistency",
+    "motion_smoothness",
+    "dynamic_degree",
+    "appearance_style",
+    "scene",
+)
+LOWER_IS_BETTER = ("fid", "wer")
+
+
+def percentile(values: Iterable[float], share: float) -> float:
+    ordered = sorted(values)
+    return ordered[int(len(ordered) * share)]
+
+
+def early_stopping(values: Sequence[float], share: float = 0.9) -> float | None:
+    """A value that the true percentile is under with 99% confidence; None if there are too few to say."""
+    count, over, cumulative = len(values), 0, 0.0
+    for slow in range(count):
+        ways = math.lgamma(count + 1) - math.lgamma(slow + 1) - math.lgamma(count - slow + 1)
+        cumulative += math.exp(ways + slow * math.log1p(-share) + (count - slow) * math.log(share))
+        if cumulative >= EARLY_STOPPING_RISK:
+            break
+        over = slow
+    return sorted(values)[count - over] if over else None
+
+
+class Table:
+    """The tallies of some samples. A score is computed for many resamples at once, from how often each occurs."""
+
+    def __init__(self, tallies: Mapping[str, Tally], indices: Sequence[int]) -> None:
+        columns = {
+            name: np.array([tally.get(index, (0, 0)) for index in indices], float).reshape(-1, 2)
+            for name, tally in tallies.items()
+        }
+        self.size = len(indices)
+        self.columns = {name: column for name, column in columns.items() if column[:, 1].any()}
+        self.dimensions = [name for name in VBENCH_DIMENSIONS if name in self.columns]
+        if len(self.dimensions) < len(VBENCH_DIMENSIONS):
+            self.columns.pop("vbench", None)
+
+    def resampled(self, name: str, counts: np.ndarray) -> np.ndarray:
+        if name == "vbench":
+            return 100 * np.mean([self.resampled(dimension, counts) for dimension in self.dimensions], axis=0)
+        amounts, weights = (counts @ self.columns[name]).T
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return amounts / weights
+
+    def score(self, name: str) -> float:
+        return float(self.resampled(name, np.ones((1, self.size)))[0])
+
+
+def bootstrap(groups: Sequence[str], statistic: Callable[[np.ndarray], np.ndarray]) -> Interval | None:
+    """The 95% percentile interval over resamples that keep each group's size. None for a single sample."""
+    if len(groups) < 2:
+        return None
+    random = np.random.RandomState(0)  # frozen across NumPy versions, so an interval can be recomputed
+    members = [np.flatnonzero(np.array(groups) == group) for group in sorted(set(groups))]
+    if all(len(places) == 1 for places in members):
+        members = [np.arange(len(groups))]
+    values = []
+    for _ in range(RESAMPLES // RESAMPLES_AT_ONCE):
+        draws = np.hstack([random.choice(places, (RESAMPLES_AT_ONCE, len(places))) for places in members])
+        values.append(statistic(np.stack([np.bincount(row, minlength=len(groups)) for row in draws])))
+    found = np.concatenate(values)
+    low, high = np.quantile(found[np.isfinite(found)], [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+    return float(low), float(high)
+
+
+def worst(name: str, tally: Tally) -> list[int]:
+    """The samples of one score, worst first."""
+    sign = -1 if name in LOWER_IS_BETTER else 1
+    return sorted(tally, key=lambda index: (sign * tally[index][0] / (tally[index][1] or 1), index))

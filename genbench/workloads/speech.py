@@ -1,0 +1,164 @@
+"""Speech to text with Whisper, through openai-whisper."""
+
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from whisper.audio import N_SAMPLES, SAMPLE_RATE, log_mel_spectrogram, pad_or_trim
+from whisper.decoding import DecodingOptions, DecodingTask
+from whisper.model import Whisper
+from whisper.tokenizer import LANGUAGES
+
+from genbench.checkers.base import Checker
+from genbench.checkers.wer import WerChecker, read_transcript
+from genbench.errors import InputError
+from genbench.records import AssetRecord, Judging, Sample, Settings, Work
+from genbench.workloads import models, whisper_model
+from genbench.workloads.base import (
+    TORCH_DTYPES,
+    BatchEngine,
+    Engine,
+    Output,
+    Placement,
+    Request,
+    Stopwatch,
+    Workload,
+)
+from genbench.workloads.inputs import InputSet, audio, datasets
+
+PCM_SCALE = 32768
+PAUSE_SEARCH = 5 * SAMPLE_RATE  # a long clip is cut at the quietest moment of a window's last five seconds
+PAUSE_LENGTH = SAMPLE_RATE // 10
+MULTILINGUAL_VOCABULARY = 51865
+
+
+class Speech(Workload):
+    loadgen_name = "whisper"
+    suffix = ".txt"
+    reference_dtypes = ("bf16",)
+    required = ("language", "max_tokens")
+    counts_tokens = True
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        if self.generation.language not in LANGUAGES:
+            raise InputError(f"Whisper has no language {self.generation.language!r}. Give a code such as de.")
+
+    def model_files(self) -> models.Files:
+        return models.Files("config.json", ("config.json", "model*.safetensors*"), ("",))
+
+    def inputs(self, source: str, pack: bool = False) -> InputSet:
+        return datasets.load(source, pack)
+
+    def prepare(self) -> dict[str, AssetRecord]:
+        vocabulary = whisper_model.dimensions(self.model.config("config.json")).n_vocab
+        spoken = list(LANGUAGES)[: 99 + vocabulary - MULTILINGUAL_VOCABULARY]
+        if self.generation.language not in (spoken if vocabulary >= MULTILINGUAL_VOCABULARY else ["en"]):
+            raise InputError(f"{self.settings.model} does not know that --language. Use another --model.")
+        return super().prepare()
+
+    def request(self, sample: Sample) -> Request:
+        """As 16-bit samples, which is what MLPerf's files hold and halves the memory of a large set."""
+        wave = (audio.read_clip(sample) * PCM_SCALE).round().clip(-PCM_SCALE, PCM_SCALE - 1)
+        return Request(sample, windows(wave.astype(np.int16)))
+
+    def load(self, placement: Placement) -> Engine:
+        dtype = TORCH_DTYPES[self.settings.dtype]
+        return WhisperEngine(
+            whisper_model.load(self.model, placement.device, dtype), self.settings, placement
+        )
+
+    def output_bytes(self) -> int:
+        return 8192
+
+    def save(self, data: Any, path: Path) -> None:
+        path.write_bytes(data.encode())
+
+    def read(self, path: Path) -> str:
+        return read_transcript(path)
+
+    def inspect(self, sample: Sample, data: Any) -> str | None:
+        return "is blank, but its clip has words" if sample.text and not data.strip() else None
+
+    def checkers(self, judging: Judging) -> list[Checker]:
+        return [WerChecker(self.generation.language or "en")]
+
+
+def windows(wave: np.ndarray) -> tuple[np.ndarray, ...]:
+    """All of the audio, in pieces that Whisper can take."""
+    pieces = []
+    while len(wave) > N_SAMPLES:
+        loudness = np.abs(wave[N_SAMPLES - PAUSE_SEARCH : N_SAMPLES].astype(np.float32))
+        pause = int(loudness.reshape(-1, PAUSE_LENGTH).sum(1).argmin())
+        cut = N_SAMPLES - PAUSE_SEARCH + pause * PAUSE_LENGTH + PAUSE_LENGTH // 2
+        pieces.append(wave[:cut])
+        wave = wave[cut:]
+    return (*pieces, wave)
+
+
+class _Decoding(DecodingTask):
+    def _get_audio_features(self, mel: torch.Tensor) -> torch.Tensor:
+        """They are encoded already. The base class would refuse any dtype but fp16 and fp32."""
+        return mel
+
+
+class WhisperEngine(BatchEngine):
+    def __init__(self, network: Whisper, settings: Settings, placement: Placement) -> None:
+        super().__init__()
+        self.network = network
+        self.device = placement.device
+        self.dtype = TORCH_DTYPES[settings.dtype]
+        self.batch_size = settings.batch_size
+        self.watch = Stopwatch(placement.device)
+        self.options = DecodingOptions(  # greedy, and like MLPerf's reference it suppresses no token
+            language=settings.generation.language,
+            sample_len=settings.generation.max_tokens,
+            without_timestamps=True,
+            suppress_tokens=None,
+            suppress_blank=False,
+        )
+
+    @torch.inference_mode()
+    def generate(self, batch: Sequence[Request]) -> list[Output]:
+        waves = [wave for request in batch for wave in request.audio]
+        groups = (waves[start : start + self.batch_size] for start in range(0, len(waves), self.batch_size))
+        results = iter([result for group in groups for result in self._transcribe(group)])
+        stages = self.watch.collect(len(batch))
+        outputs = []
+        for request in batch:
+            texts, counts, finite = zip(*islice(results, len(request.audio)), strict=True)
+            outputs.append(
+                Output(
+                    " ".join(text for text in texts if text),
+                    None if all(finite) else "came from NaN scores: try a wider --dtype",
+                    sum(counts),
+                    stages,
+                    Work(passes={"encoder": len(texts), "decoder": sum(counts)}),
+                )
+            )
+        return outputs
+
+    def _transcribe(self, waves: list[np.ndarray]) -> list[tuple[str, int, bool]]:
+        """Each window's text, the number of tokens sampled for it, and whether their scores were numbers."""
+        with self.watch.stage("log_mel"):
+            # One at a time: openai-whisper clips a batch to the range of its loudest member.
+            padded = (pad_or_trim(torch.from_numpy(wave).to(self.device) / PCM_SCALE) for wave in waves)
+            mel = torch.stack([log_mel_spectrogram(wave, self.network.dims.n_mels) for wave in padded])
+        with self.watch.stage("encoder"):
+            features = self.network.encoder(mel.to(self.dtype))
+        with self.watch.stage("decoder"):
+            task = _Decoding(self.network, self.options)
+            results = task.run(features)
+        return [
+            (
+                task.tokenizer.decode(
+                    [token for token in result.tokens if token < task.tokenizer.eot]
+                ).strip(),
+                min(len(result.tokens) + 1, task.sample_len),  # the end token counts, as it does in vLLM
+                bool(np.isfinite(result.avg_logprob)),
+            )
+            for result in results
+        ]

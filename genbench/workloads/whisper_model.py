@@ -1,0 +1,73 @@
+"""Loads Hugging Face's Whisper files into openai-whisper's network."""
+
+import re
+
+import torch
+from accelerate import init_empty_weights
+from safetensors.torch import load_file
+from whisper.model import LayerNorm, ModelDimensions, Whisper
+
+from genbench.errors import InputError
+from genbench.workloads.models import Model
+
+RENAMES = (
+    (r"^model\.", ""),
+    (r"\.layers\.", ".blocks."),
+    (r"\.self_attn_layer_norm", ".attn_ln"),
+    (r"\.encoder_attn_layer_norm", ".cross_attn_ln"),
+    (r"\.final_layer_norm", ".mlp_ln"),
+    (r"\.self_attn", ".attn"),
+    (r"\.encoder_attn", ".cross_attn"),
+    (r"\.q_proj", ".query"),
+    (r"\.k_proj", ".key"),
+    (r"\.v_proj", ".value"),
+    (r"\.out_proj", ".out"),
+    (r"\.fc1", ".mlp.0"),
+    (r"\.fc2", ".mlp.2"),
+    (r"embed_positions\.weight", "positional_embedding"),
+    (r"embed_tokens", "token_embedding"),
+    (r"^encoder\.layer_norm", "encoder.ln_post"),
+    (r"^decoder\.layer_norm", "decoder.ln"),
+)
+
+
+def dimensions(config: dict) -> ModelDimensions:
+    if config.get("model_type") != "whisper":
+        raise InputError(f"The model is a {config.get('model_type')}. Name a Whisper model with --model.")
+    return ModelDimensions(
+        n_mels=config["num_mel_bins"],
+        n_audio_ctx=config.get("max_source_positions", 1500),
+        n_audio_state=config["d_model"],
+        n_audio_head=config["encoder_attention_heads"],
+        n_audio_layer=config["encoder_layers"],
+        n_vocab=config["vocab_size"],
+        n_text_ctx=config.get("max_target_positions", 448),
+        n_text_state=config["d_model"],
+        n_text_head=config["decoder_attention_heads"],
+        n_text_layer=config["decoder_layers"],
+    )
+
+
+def load(model: Model, device: torch.device, dtype: torch.dtype) -> Whisper:
+    with init_empty_weights():
+        network = Whisper(dimensions(model.config("config.json")))
+    del network.alignment_heads  # only for word timestamps, and sparse, which some devices refuse
+    # Its layer norms compute in fp32. Every other weight is cast once here, instead of at every use.
+    norms = {name for name, module in network.named_modules() if isinstance(module, LayerNorm)}
+    state = {}
+    for path in model.weights(""):
+        for key, tensor in load_file(path).items():
+            for pattern, replacement in RENAMES:
+                key = re.sub(pattern, replacement, key)
+            state[key] = tensor.to(
+                device, torch.float32 if key.rpartition(".")[0] in norms else dtype, copy=True
+            )
+    state.pop("proj_out.weight", None)  # tied to the token embedding
+    try:
+        network.load_state_dict(state, assign=True)
+    except RuntimeError as error:
+        detail = str(error).splitlines()[1].strip()[:120]
+        raise InputError(
+            f"{model.folder} does not match its config.json ({detail}). Fetch it again."
+        ) from error
+    return network.to(device).eval().requires_grad_(False)

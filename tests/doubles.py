@@ -1,0 +1,116 @@
+"""The real workloads with a sleeping engine in place of the model.
+
+`python -m tests.doubles ARGS` is the genbench command with these in use. Their behaviour comes from the JSON
+object in the environment variable DOUBLE, so that it reaches other processes too.
+"""
+
+import json
+import os
+import time
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from genbench import cli, workloads
+from genbench.records import AssetRecord
+from genbench.workloads.base import BatchEngine, Output
+from genbench.workloads.image import Image
+from genbench.workloads.speech import Speech
+from genbench.workloads.video import Video
+
+TABLE = {name: f"tests.doubles:{name.title()}Double" for name in ("video", "image", "speech")}
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    sleep_s: float = 0.0  # for each batch
+    slowing_s: float = 0.0  # more for each sample made so far
+    fault: str | None = None  # error, oom, hang, nan, black, shape, cut or prompt
+    fault_from: int = 0  # the count of samples, warm-up aside, after which the fault appears
+    tokens: bool = True
+    weights: str = "0" * 64
+    log: str | None = None  # a file that gets each sample's index as it is made
+
+
+def behaviour():
+    return Behaviour(**json.loads(os.environ.get("DOUBLE", "{}")))
+
+
+def picture(text, shape):
+    """A texture that depends on the text and, in a video, drifts at a speed that does too."""
+    random = np.random.RandomState(zlib.crc32(text.encode()))
+    *frames, height, width, _ = shape
+    coarse = random.randint(30, 220, (height // 8 + 1, width // 8 + 1, 3), np.uint8)
+    still = coarse.repeat(8, 0).repeat(8, 1)[:height, :width]
+    if not frames:
+        return still.copy()
+    speed = random.randint(3)
+    return np.stack([np.roll(still, speed * frame, axis=1) for frame in range(frames[0])])
+
+
+class Engine(BatchEngine):
+    def __init__(self, workload):
+        super().__init__()
+        self.workload, self.behaviour, self.made = workload, behaviour(), 0
+
+    def generate(self, batch):
+        time.sleep(self.behaviour.sleep_s + self.behaviour.slowing_s * self.made)
+        return [self.output(request.sample) for request in batch]
+
+    def output(self, sample):
+        real = sample.index >= 0
+        fault = self.behaviour.fault if real and self.made >= self.behaviour.fault_from else None
+        self.made += real
+        if fault == "error":
+            raise RuntimeError("the device fell off the bus")
+        if fault == "oom":
+            raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        if fault == "hang":
+            time.sleep(60)
+        if self.behaviour.log and real:
+            with Path(self.behaviour.log).open("a") as log:
+                log.write(f"{sample.index}\n")
+        data = self.workload.make("something else" if fault == "prompt" else sample.text or "words")
+        if fault == "black":
+            data = "" if isinstance(data, str) else data * 0
+        if fault in ("cut", "shape"):
+            data = data[: len(data) // 2]
+        tokens = len(data.split()) + 1 if isinstance(data, str) and self.behaviour.tokens else None
+        return Output(data, "holds NaN" if fault == "nan" else None, tokens)
+
+
+class Double:
+    def prepare(self):
+        return {"model": AssetRecord(sha256=behaviour().weights, pinned=True)}
+
+    def remarks(self, samples):
+        return []
+
+    def load(self, placement):
+        return Engine(self)
+
+    def make(self, text):
+        return picture(text, self.shape())
+
+    def stock(self, samples):
+        return (self.make(sample.text) for sample in samples)
+
+
+class VideoDouble(Double, Video):
+    pass
+
+
+class ImageDouble(Double, Image):
+    pass
+
+
+class SpeechDouble(Double, Speech):
+    def make(self, text):
+        return text
+
+
+if __name__ == "__main__":
+    workloads.WORKLOADS.update(TABLE)
+    cli.main()
