@@ -30,6 +30,11 @@ def timing_is_complete(folder: RunFolder, history: History) -> bool:
     return log.is_file() and digest(log) == history.timings[-1].loadgen_sha256
 
 
+def outputs_are_made(folder: RunFolder, history: History) -> bool:
+    timed = not folder.run.timed or timing_is_complete(folder, history)
+    return timed and set(folder.run.scored) <= folder.kept().keys()
+
+
 def query_latencies(lines: Sequence[Finished]) -> list[float]:
     """A query lasts until its last sample is done."""
     queries: dict[int | None, float] = defaultdict(float)
@@ -55,11 +60,10 @@ def result(folder: RunFolder) -> Result:
         checks += _quality_checks(folder, scores, accuracy)
     if timing_done and run.traffic.latency_bound_s:
         checks.append(gate.latency(performance.latency_s.p99 or 0, run.traffic.latency_bound_s))
-    made = (timing_done or not run.timed) and all(index in kept for index in run.scored)
     judged = (
         not run.scored or run.score_later or (scores is not None and set(run.scored) <= set(scores.samples))
     )
-    verdict = gate.verdict(checks, made and judged)
+    verdict = gate.verdict(checks, judged and outputs_are_made(folder, history))
     if verdict == "incomplete":
         stopped = history.attempts[-1].stopped if history.attempts else None
         reasons = [stopped or "The run has not finished: it is still going, was killed, or has lost files."]

@@ -45,15 +45,17 @@ class Generation(Record):
     height: PositiveInt | None = None
     frames: PositiveInt | None = None
     fps: PositiveInt | None = None
-    steps: int | None = Field(None, ge=1, le=999)
-    guidance: float | None = Field(None, ge=0)
-    guidance_2: float | None = Field(None, ge=0)  # of the low-noise expert
-    boundary_ratio: float | None = Field(None, gt=0, lt=1)
+    steps: int | None = Field(default=None, ge=1, le=999)
+    guidance: float | None = Field(default=None, ge=0)
+    guidance_2: float | None = Field(default=None, ge=0)  # of the low-noise expert
+    boundary_ratio: float | None = Field(default=None, gt=0, lt=1)
     flow_shift: PositiveFloat | None = None
     text_tokens: PositiveInt | None = None
     negative_prompt: str | None = None
     language: str | None = None
-    max_tokens: int | None = Field(None, ge=1, le=440)
+    max_tokens: int | None = Field(default=None, ge=1, le=440)
+    # openai-whisper's default filters (suppress_tokens="-1", suppress_blank), which MLPerf's reference lacks
+    suppress_non_speech: bool | None = None
 
 
 class Limits(Record):
@@ -110,6 +112,8 @@ class Settings(Record):
     optimisations: dict[str, bool] = {}  # of the fast engine: those that the user demanded or forbade
     step_cache: float | None = None  # the threshold under which a denoising step reuses the last one's work
     dtype: Dtype = "fp32"
+    dtype_given: bool = False  # by the user; a fast engine then keeps to it
+    # NOTE both speech engines must honour Generation.suppress_non_speech, which the mini profile turns on
     device: str = "cpu"
     offload: Offload = "none"
     batch_size: PositiveInt = 1
@@ -222,7 +226,7 @@ class Finished(Record):
     query: int | None = None
     issued_s: float | None = None  # since the first query
     latency_s: float | None = None
-    file: str | None = Field(None, pattern=r"^\d+\.[a-z0-9]+$")  # in outputs/; None: it was not kept
+    file: str | None = Field(default=None, pattern=r"^\d+\.[a-z0-9]+$")  # in outputs/; None: it was not kept
     sha256: str | None = None
     raw_sha256: str | None = None  # of the output before it was encoded
     problem: str | None = None

@@ -1,10 +1,12 @@
 """The run folder. A file appears whole or not at all, and a journal line only after what it describes."""
 
 import hashlib
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -193,6 +195,12 @@ def outputs_digest(kept: Mapping[int, Finished]) -> str:
     return hashlib.sha256(
         " ".join(f"{index}:{kept[index].sha256}" for index in sorted(kept)).encode()
     ).hexdigest()
+
+
+def new_path(name: str) -> Path:
+    stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
+    paths = (Path("results") / (f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
+    return next(path for path in paths if not path.exists())
 
 
 def check_unused(path: Path) -> None:

@@ -4,13 +4,13 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from cyclopts import App, CycloptsError, Parameter
 
 from genbench import __version__
-from genbench.cli import comparing, console, estimating, running
+from genbench.cli import comparing, console, estimating, fetching, running, scoring
 from genbench.errors import GenbenchError, InputError, Interrupted
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,16 @@ app = App(
     help_format="plaintext",
     result_action="return_value",
 )
-COMMANDS = (running.video, running.image, running.speech, running.resume, *comparing.COMMANDS, *estimating.COMMANDS)
+COMMANDS: tuple[Callable[..., int], ...] = (
+    running.video,
+    running.image,
+    running.speech,
+    running.resume,
+    scoring.score,
+    *comparing.COMMANDS,
+    *estimating.COMMANDS,
+    fetching.fetch,
+)
 for place, command in enumerate(COMMANDS):
     app.command(command, sort_key=place)
 

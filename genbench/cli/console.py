@@ -45,9 +45,14 @@ class _Handler(logging.Handler):
             errors.print(plain(prefix + self.format(record), style), soft_wrap=True)
 
 
+def typed(arguments: Sequence[str]) -> str:
+    """The command, for the record: without the credentials that an address may hold."""
+    return shlex.join(["genbench", *(re.sub(r"://[^/]*@", "://", word) for word in arguments)])
+
+
 def begin(arguments: Sequence[str]) -> None:
     global command
-    command = shlex.join(["genbench", *(re.sub(r"://[^/]*@", "://", word) for word in arguments)])
+    command = typed(arguments)
     logger = logging.getLogger("genbench")
     logger.handlers = [_Handler()]
     logger.setLevel(logging.INFO)

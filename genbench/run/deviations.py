@@ -24,7 +24,7 @@ def of_task(
         model = settings.model or f"{settings.architecture} with seeded weights"
         found.append(f"model: {model}, not {reference.model}")
     if inputs.official != reference.inputs:
-        found.append(f"inputs: {inputs.name}, not {reference.inputs}")
+        found.append(f"inputs: {inputs.name} ({inputs.size} samples), not MLPerf's {reference.inputs} set")
     if judging.judges != reference.judges:
         found.append(f"judges: the {judging.judges} stand-ins, not MLPerf's")
     ours, theirs = settings.generation.model_dump(), reference.generation.model_dump()

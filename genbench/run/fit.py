@@ -46,7 +46,8 @@ def arrange(
     cards = {card.device: card.memory_bytes for card in machine.accelerators}
     shared = device in ("cpu", "mps")  # their memory is the host's, so offloading gains nothing
     room = cards.get(device, machine.memory_bytes) / (processes if shared else 1)
-    tried = [(offload, size) for offload in (["none"] if shared else offloads) for size in batch_sizes]
+    ways: Iterable[Offload] = ["none"] if shared else offloads
+    tried = [(offload, size) for offload in ways for size in batch_sizes]
     for offload, size in tried:
         on_device, on_host = memory_needed(needs, dtype, offload, size)
         if on_device <= room and on_host * processes <= machine.memory_bytes:

@@ -32,17 +32,8 @@ def now() -> str:
 
 
 def new_folder(options: Options, name: str) -> Path:
-    if options.output:
-        store.check_unused(options.output)
-        return options.output
-    stem = Path("results") / f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
-    path = next(path for number in range(1, 1000) if not (path := _numbered(stem, number)).exists())
-    store.check_unused(path)
+    store.check_unused(path := options.output or store.new_path(name))
     return path
-
-
-def _numbered(stem: Path, number: int) -> Path:
-    return stem if number == 1 else stem.with_name(f"{stem.name}-{number}")
 
 
 def create_workload(settings: Settings, profile: Profile) -> Workload:
@@ -97,19 +88,14 @@ def make(name: WorkloadName, options: Options, command: str) -> Plan:
         same_architecture = _alike(needs.parameters, profile.needs.parameters)
         own_model = same_architecture and profile.model is not None and Path(str(wanted.model)).is_dir()
 
-    baseline = None
-    if options.baseline:
-        baseline = selection.named_baseline(options.baseline, inputs, selection.identity(checkers))
-    elif own_model:
-        baseline = selection.shipped_baseline(profile, inputs, selection.identity(checkers))
-    own_inputs = profile.inputs in (inputs.official, source) and not (pack and inputs.official is None)
-    target = profile.target if own_model and own_inputs else {}
+    baseline = selection.baseline(options.baseline, profile if own_model else None, inputs, checkers)
+    target = profile.target if own_model and selection.are_own(profile, inputs) else {}
     order = selection.order(found.samples)
     timed, scored = _counts(order, profile, options, traffic, bool(target), baseline)
     samples = [found.samples[index] for index in sorted({*timed, *scored})]
     _announce(profile, settings, traffic, here, timed, scored, inputs.name, path)
 
-    _check_room(workload, profile, here, samples, timed, path, local)
+    _check_room(workload, profile, here, samples, timed, path)
     if scored and not options.score_later:
         for checker in checkers:
             records |= checker.prepare([found.samples[index] for index in scored])
@@ -164,10 +150,9 @@ def _counts(
     baseline: Scores | None,
 ) -> tuple[list[int], list[int]]:
     """The samples to time and those to score."""
-    if options.samples and options.samples > len(order):
-        raise InputError(f"--samples {options.samples} is more than the set's {len(order)}. Ask for fewer.")
+    chosen = selection.first(order, options.samples)
     if options.mode == "accuracy":
-        return [], order[: options.samples]
+        return [], chosen
     count = len(order) if traffic.rules == "mlperf" else options.samples or min(profile.samples, len(order))
     if traffic.scenario == "multi-stream" and traffic.rules != "mlperf":
         each = traffic.samples_per_query
@@ -218,36 +203,26 @@ def _announce(
         log.info("  Note     LoadGen's early-stopping p90, MLPerf's figure, needs 64 or more timed samples.")
 
 
-def _check_room(
-    workload: Workload,
-    profile: Profile,
-    here: Machine,
-    samples: list[Sample],
-    timed: list[int],
-    path: Path,
-    local: bool,
-) -> None:
+def room_for_model(workload: Workload, profile: Profile) -> tuple[Path, float, str]:
+    """Where its weights will go, the bytes that they will take, and what to do if there is no room."""
     from huggingface_hub import constants
 
     settings = workload.settings
-    outputs = len(samples) * workload.output_bytes()
-    weights = 0.0
-    if local and not models.is_present(settings, workload.model_files()):
-        weights = (
-            profile.needs.download_gb * fit.GB
-            if settings.model
-            else 2 * sum(profile.needs.parameters.values())
-        )
-    more = f", and {fit.in_words(weights)} for the model" if weights else ""
-    log.info("  Disk     up to %s for outputs%s", fit.in_words(outputs), more)
-    cache = (
-        (Path(constants.HF_HUB_CACHE), "HF_HOME")
-        if settings.model
-        else (assets.cache_dir(), "GENBENCH_CACHE")
-    )
-    fit.check_disks(
-        [(cache[0], weights, f"set {cache[1]} to another disk"), (path, outputs, "name another --output")]
-    )
+    lacking = not settings.endpoint and not models.is_present(settings, workload.model_files())
+    if settings.model is None:
+        size = 2.0 * sum(profile.needs.parameters.values())
+        return assets.cache_dir(), lacking * size, "set GENBENCH_CACHE to another disk"
+    size = profile.needs.download_gb * fit.GB if settings.model == profile.model else 0
+    return Path(constants.HF_HUB_CACHE), lacking * size, "set HF_HOME to another disk"
+
+
+def _check_room(
+    workload: Workload, profile: Profile, here: Machine, samples: list[Sample], timed: list[int], path: Path
+) -> None:
+    outputs, model = len(samples) * workload.output_bytes(), room_for_model(workload, profile)
+    more = f", and {fit.in_words(model[1])} for the model" if model[1] else ""
+    log.info("  Disk     about %s for outputs%s", fit.in_words(outputs), more)
+    fit.check_disks([model, (path, outputs, "name another --output")])
     chosen = set(timed)
     audio = AUDIO_BYTES_PER_S * sum(sample.seconds or 0 for sample in samples if sample.index in chosen)
     if audio > here.memory_bytes / 2:

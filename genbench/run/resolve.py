@@ -142,6 +142,7 @@ def settings(profile: Profile, options: Options, device: str) -> Settings:
         optimisations={name.removeprefix("no-"): not name.startswith("no-") for name in names},
         step_cache=given.get("step_cache"),
         dtype=options.dtype or fit.default_dtype(profile, device),
+        dtype_given=options.dtype is not None,
         device=device,
         batch_size=options.batch_size or (1 if single else profile.batch_size),
         threads=options.threads or profile.threads,

@@ -16,6 +16,8 @@ def prepare(folder: RunFolder) -> Workload:
     check_unedited(folder)
     # A later genbench can finish an earlier one's run: the libraries are what decide the outputs.
     changes = _differences(_libraries(run.machine), _libraries(here))
+    if run.imported and len(folder.lines()) < len(run.scored):
+        raise InputError(f"{folder.path} was stopped while copying outputs. Run `{run.command}` again.")
     workload = plan.create_workload(run.settings, run.profile)
     local = not run.settings.endpoint and not run.imported
     if local:

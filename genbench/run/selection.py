@@ -42,6 +42,17 @@ def order(samples: Sequence[Sample]) -> list[int]:
     return sorted(places, key=lambda index: places[index])
 
 
+def first(order: list[int], count: int | None) -> list[int]:
+    if count and count > len(order):
+        raise InputError(f"--samples {count} is more than the set's {len(order)}. Ask for fewer.")
+    return order[:count]
+
+
+def are_own(profile: Profile, inputs: Inputs) -> bool:
+    """Whether these are the inputs that the profile's target was set for."""
+    return profile.inputs == inputs.official or (profile.inputs == inputs.source and not inputs.pack)
+
+
 def identity(checkers: Sequence[Checker]) -> dict[str, str]:
     return {key: value for checker in checkers for key, value in checker.identity.items()}
 
@@ -56,7 +67,16 @@ def difference(baseline: Scores, inputs: Inputs, judges: dict[str, str]) -> str 
     return None
 
 
-def named_baseline(path: Path, inputs: Inputs, judges: dict[str, str]) -> Scores:
+def baseline(
+    named: Path | None, profile: Profile | None, inputs: Inputs, checkers: Sequence[Checker]
+) -> Scores | None:
+    """The one that the user named, else the profile's if it fits. Pass no profile if the model is not its own."""
+    if named:
+        return _named(named, inputs, identity(checkers))
+    return _shipped(profile, inputs, identity(checkers)) if profile else None
+
+
+def _named(path: Path, inputs: Inputs, judges: dict[str, str]) -> Scores:
     folder = RunFolder(path)
     if (scores := folder.scores()) is None or not scores.tallies:
         raise InputError(f"The baseline {path} has no scores. Run `genbench score {path}` first.")
@@ -67,7 +87,7 @@ def named_baseline(path: Path, inputs: Inputs, judges: dict[str, str]) -> Scores
     return scores.model_copy(update={"baseline": None})
 
 
-def shipped_baseline(profile: Profile, inputs: Inputs, judges: dict[str, str]) -> Scores | None:
+def _shipped(profile: Profile, inputs: Inputs, judges: dict[str, str]) -> Scores | None:
     if not profile.baseline:
         return None
     if not (path := assets.bundled(f"results/baselines/{profile.baseline}.json")).is_file():

@@ -181,7 +181,9 @@ def _download(repository: str, revision: str | None, files: Files) -> Path:
         names = _select(list(sizes), files)
         if files.marker not in names:
             raise InputError(f"{repository} has no {files.marker}. Name a model in Hugging Face's layout.")
-        with progress.task(f"Downloading {repository}", sum(map(sizes.get, names)) or None, "B") as advance:
+        with progress.task(
+            f"Downloading {repository}", sum(sizes[name] for name in names) or None, "B"
+        ) as advance:
             folder = Path(
                 hub.snapshot_download(
                     repository, revision=info.sha, allow_patterns=names, tqdm_class=_bar(advance)

@@ -71,7 +71,7 @@ def _write_network(
         if sum(shape.numel() for shape in shards[-1].values()) > SHARD_VALUES:
             shards.append({})
         shards[-1][name] = parameter.shape
-    places = {}
+    places: dict[str, str] = {}
     for number, shapes in enumerate(shards, 1):
         file = (
             f"{stem}-{number:05}-of-{len(shards):05}.safetensors"

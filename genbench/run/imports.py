@@ -1,0 +1,172 @@
+"""Makes a run folder from outputs that another tool made, so that they are scored like genbench's own."""
+
+import logging
+import re
+import shutil
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from genbench import machine, media, profiles, progress
+from genbench.assets import digest
+from genbench.errors import BrokenOutput, InputError
+from genbench.names import WorkloadName
+from genbench.records import Deviation, Finished, Run, Sample, Settings, Traffic
+from genbench.run import deviations, fit, plan, resolve, selection
+from genbench.run.options import Options
+from genbench.store import RunFolder, write_whole
+from genbench.workloads.base import Workload
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = {"video": (".mp4",), "image": (".png", ".jpg", ".jpeg", ".webp"), "speech": (".txt",)}
+
+
+def prepare(
+    name: WorkloadName, source: Path, options: Options, fps: int | None, command: str
+) -> tuple[plan.Plan, dict[int, list[Path]]]:
+    """The run, and the files that claim to be each sample's output."""
+    resolve.check_options(name, options)
+    if not source.is_dir():
+        raise InputError(f"{source} is not a folder. Name the one that holds the outputs.")
+    profile = profiles.load(name, options.profile)
+    path = plan.new_folder(options, f"{name}-scored")
+    here = machine.describe()
+    settings = resolve.settings(profile, options, machine.choose_device(options.device, here))
+    workload = plan.create_workload(settings, profile)
+    inputs_source, pack = plan.input_source(profile, options)
+    found = workload.inputs(inputs_source, pack)
+    inputs = selection.describe(found, inputs_source, pack)
+    scored = selection.first(selection.order(found.samples), options.samples)
+    files = match(source, found.samples, SUFFIXES[name])
+    settings = _as_found(settings, [files[index][0] for index in scored if index in files], fps)
+    workload = plan.create_workload(settings, profile)
+    samples = [found.samples[index] for index in sorted(scored)]
+    judging = plan.judging_of(profile, options)
+    checkers = workload.checkers(judging)
+    # Outputs of another size or rate cannot be the profile's model's, so its targets do not judge them.
+    own = options.model in (None, profile.model) and settings.generation == profile.generation
+    baseline = selection.baseline(options.baseline, profile if own else None, inputs, checkers)
+    fit.check_disks(
+        [(path, sum(paths[0].stat().st_size for paths in files.values()), "name another --output")]
+    )
+    records = dict(found.assets)
+    for checker in checkers:
+        records |= checker.prepare(samples)
+    is_reference = own and profile.model == profiles.load(name, "reference").model
+    run = Run(
+        created=plan.now(),
+        command=command,
+        profile=profile,
+        settings=settings,
+        traffic=Traffic(scenario="offline", mode="accuracy"),
+        judging=judging,
+        imported=True,
+        machine=here,
+        assets=records,
+        deviations=[
+            Deviation(text="outputs: made by another tool, with a model and settings that cannot be checked"),
+            *deviations.of_task(settings, is_reference, inputs, judging, samples),
+        ],
+        target=profile.target if own and selection.are_own(profile, inputs) else {},
+        fidelity=[],
+        inputs=inputs,
+        timed=[],
+        scored=scored,
+        samples=samples,
+        baseline=baseline,
+    )
+    return plan.Plan(run, workload, path), files
+
+
+def _normal(text: str) -> str:
+    return unicodedata.normalize("NFC", text)  # macOS decomposes file names
+
+
+def match(source: Path, samples: Sequence[Sample], suffixes: Sequence[str]) -> dict[int, list[Path]]:
+    """By index, counted from 0; by VBench's `{prompt}-0`; or by the name of a sample's audio file."""
+    names = defaultdict(list)
+    for sample in samples:
+        if len(sample.audio) == 1:
+            names[_normal(Path(sample.audio[0]).stem)].append(sample.index)
+        elif not sample.audio:
+            names[_normal(f"{sample.text}-0")].append(sample.index)
+    paths = sorted(
+        path for path in source.iterdir() if path.suffix.lower() in suffixes and path.name[0] != "."
+    )
+    files: dict[int, list[Path]] = defaultdict(list)
+    strays = []
+    for path in paths:
+        if (indices := names.get(_normal(path.stem))) is None:
+            numbered = re.fullmatch(r"[0-9]+", path.stem) and int(path.stem) < len(samples)
+            indices = [int(path.stem)] if numbered else []
+        if len(indices) > 1 and samples[0].audio:
+            raise InputError(f"Several clips are named {path.stem}. Name the transcripts by index, from 0.")
+        for index in indices:
+            files[index].append(path)
+        if not indices:
+            strays.append(path)
+    if not files:
+        raise InputError(
+            f"No {' or '.join(suffixes)} file in {source} belongs to one of the {len(samples)} samples. Name them by "
+            f"index (0{suffixes[0]}), by prompt as VBench does (PROMPT-0.mp4) or after their audio, and give the "
+            "set with --prompts or --dataset."
+        )
+    if 0 not in files and any(path.stem.lstrip("0") == str(len(samples)) for path in strays):
+        raise InputError(f"The files in {source} seem to be numbered from 1. Number them from 0.")
+    if strays:
+        log.warning(
+            "%d files belong to no sample and are not scored, such as %s.", len(strays), strays[0].name
+        )
+    return dict(files)
+
+
+def _as_found(settings: Settings, paths: Sequence[Path], fps: int | None) -> Settings:
+    """The size of the first output that opens is the size that all must have."""
+    found: dict[str, int] = {"fps": fps} if fps else {}
+    for path in paths if settings.workload != "speech" else ():
+        try:
+            if settings.workload == "video":
+                frames = media.read_video(path).frames
+                found |= {"frames": len(frames), "width": frames[0].width, "height": frames[0].height}
+            else:
+                found |= dict(zip(("width", "height"), media.read_image(path).size, strict=True))
+            break
+        except BrokenOutput:
+            continue
+    return settings.model_copy(update={"generation": settings.generation.model_copy(update=found)})
+
+
+def copy_in(folder: RunFolder, workload: Workload, files: dict[int, list[Path]]) -> None:
+    folder.outputs.mkdir(exist_ok=True)
+    seen: dict[str, Sample] = {}
+    with progress.task("Checking the outputs", len(folder.samples)) as advance:
+        for index, sample in folder.samples.items():
+            paths = files.get(index, [])
+            problem: str | None
+            if len(paths) != 1:
+                problem = f"has two outputs, {paths[0].name} and {paths[1].name}" if paths else "is missing"
+                folder.finished.append(Finished(index=index, problem=problem))
+            else:
+                target = folder.outputs / f"{index:05}{paths[0].suffix.lower()}"
+                write_whole(target, partial(shutil.copyfile, paths[0]))
+                sha256 = digest(target)
+                problem = _problem(workload, sample, paths[0], seen.setdefault(sha256, sample))
+                folder.finished.append(
+                    Finished(index=index, file=target.name, sha256=sha256, problem=problem)
+                )
+            advance(1)
+
+
+def _problem(workload: Workload, sample: Sample, path: Path, twin: Sample) -> str | None:
+    try:
+        if flaw := workload.inspect(sample, workload.read(path)):
+            return f"({path.name}) {flaw}"
+    except BrokenOutput as error:
+        return f"is unusable: {error}"
+    # Prompts that differ only in case or spacing are one prompt to a tokenizer; two clips may sound alike.
+    if not sample.audio and len({"".join((one.text or "").lower().split()) for one in (sample, twin)}) > 1:
+        return f"({path.name}) is a duplicate of sample {twin.index}'s output"
+    return None

@@ -1,0 +1,64 @@
+"""Runs the command with doubles in a real process. Forking a server that has imported torch takes no time."""
+
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+FORKS = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+if sys.platform == "linux":
+    FORKS.set_forkserver_preload(
+        ["tests.doubles", "genbench.run.phases", "genbench.report.run_page", "transformers"]
+    )
+
+
+def _command(arguments, behaviour, said, kill_at_step, steps):
+    from genbench import cli, workloads
+    from tests import doubles
+
+    def fsync(descriptor):  # every durable write is a step, so a kill there lands between any two of them
+        steps.value += 1
+        if steps.value == kill_at_step:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    os.fsync = fsync
+    os.environ["DOUBLE"] = json.dumps(behaviour, default=str)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    with Path(said or os.devnull).open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    workloads.WORKLOADS.update(doubles.TABLE)
+    sys.argv = ["genbench", *arguments]
+    cli.main()
+
+
+def start(arguments, said=None, kill_at_step=None, **behaviour):
+    steps = FORKS.RawValue("i", 0)
+    process = FORKS.Process(
+        target=_command, args=([*map(str, arguments)], behaviour, said, kill_at_step, steps)
+    )
+    process.start()
+    process.steps = steps
+    return process
+
+
+def wait(process, seconds=120):
+    process.join(seconds)
+    if (code := process.exitcode) is None:
+        process.kill()
+    return code
+
+
+def count_steps(arguments):
+    assert wait(process := start(arguments)) == 0
+    return process.steps.value
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

@@ -1,0 +1,192 @@
+"""Whole runs with test doubles: what is made, what is gated, and what the user is told."""
+
+import json
+import subprocess
+import sys
+from fractions import Fraction
+
+import pytest
+
+from genbench import derive, media
+from genbench.errors import InputError
+from genbench.store import RunFolder
+
+
+def made(log):
+    return [int(line) for line in log.read_text().split()]
+
+
+def profile(tmp_path, text):
+    (path := tmp_path / "own.toml").write_text('base = "mini"\nbaseline = ""\n' + text)
+    return path
+
+
+def test_the_timed_outputs_are_the_scored_ones(double, tmp_path):
+    own = profile(tmp_path, "[target]\nword_accuracy = { min = 99 }")
+    run = double("speech", "--profile", own, "--samples", 10, log=tmp_path / "log")
+    assert sorted(made(tmp_path / "log")) == list(range(100))
+    assert (run.result["performance"]["samples"], run.result["accuracy"]["samples"]) == (10, 100)
+    assert (run.code, run.result["verdict"], run.result["performance"]["standing"]) == (0, "pass", "accepted")
+    assert run.result["accuracy"]["scores"]["errors"] == 0
+    assert run.result == json.loads(derive.result(RunFolder(run.folder)).model_dump_json())
+
+
+def test_with_nothing_to_score_against_only_the_timed_samples_are_made(double, tmp_path):
+    run = double("speech", "--samples", 10, log=tmp_path / "log")
+    assert len(made(tmp_path / "log")) == 10
+    assert (run.code, run.result["verdict"]) == (0, "ungated")
+    assert "--baseline" in run.result["reasons"][0]
+
+
+def test_a_threshold_fails_a_run_but_never_judges_a_subset(double, tmp_path):
+    own = profile(tmp_path, "[target]\nfid = { min = 1000, max = 1001 }")
+    subset = double("image", "--profile", own, "--mode", "accuracy", "--samples", 50)
+    assert "threshold" not in {check["name"] for check in subset.result["checks"]}
+    whole = double("image", "--profile", own, "--samples", 2)
+    assert (whole.code, whole.result["performance"]["standing"]) == (1, "rejected")
+    assert "fid" in whole.result["reasons"][0]
+
+
+def test_one_image_has_a_clip_score_and_no_fid(double):
+    assert set(double("image", "--samples", 1).result["accuracy"]["scores"]) == {"clip"}
+
+
+def test_transcripts_cut_short_fail_against_a_baseline(double):
+    baseline = double("speech", "--mode", "accuracy", "--samples", 40)
+    assert double("speech", "--samples", 5, "--baseline", baseline.folder).result["verdict"] == "pass"
+    cut = double("speech", "--samples", 5, "--baseline", baseline.folder, fault="cut")
+    assert (cut.code, cut.result["accuracy"]["samples"]) == (1, 40)
+    refused = double("speech", "--baseline", cut.folder)
+    assert (refused.code, "failed its own gate" in refused.said) == (2, True)
+
+
+def test_a_baseline_on_other_inputs_is_refused(double, tmp_path):
+    baseline = double("image", "--mode", "accuracy", "--samples", 3)
+    (tmp_path / "p.txt").write_text("a cat\na dog\n")
+    run = double("image", "--prompts", "p.txt", "--baseline", baseline.folder)
+    assert (run.code, "other inputs" in run.said, run.folder.exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize("mode", ["performance", "accuracy", "both"])
+@pytest.mark.parametrize(("fault", "words"), [("nan", "NaN"), ("black", "blank"), ("shape", "shape")])
+def test_one_broken_output_fails_the_run_in_any_mode(double, mode, fault, words):
+    run = double("video", "--samples", 4, "--mode", mode, fault=fault, fault_from=3)
+    assert (run.code, run.result["verdict"]) == (1, "fail")
+    assert words in run.result["reasons"][0]
+    assert run.result["accuracy"]["scores"] is None
+
+
+def test_a_run_of_broken_outputs_stops_early(double, tmp_path):
+    run = double("image", "--samples", 100, fault="black", log=tmp_path / "log")
+    assert (run.code, len(made(tmp_path / "log"))) == (1, 3)
+
+
+def test_a_blank_transcript_is_broken(double):
+    assert double("speech", "--samples", 3, "--mode", "performance", fault="black").code == 1
+
+
+def test_video_prints_six_dimensions_and_says_what_they_are_worth(double):
+    run = double("video", "--samples", 12)
+    scores = run.result["accuracy"]["scores"]
+    assert len(scores) == 7 and all(name in run.out for name in scores)
+    assert scores["vbench"] == pytest.approx(100 * (sum(scores.values()) - scores["vbench"]) / 6)
+    assert run.result["accuracy"]["intervals"].keys() == scores.keys()
+    assert "say nothing about quality" in run.said
+    assert run.out.split()[0] == "PASS"
+    video = media.read_video(next((run.folder / "outputs").iterdir()))
+    assert (video.fps, len(video.frames)) == (Fraction(16), 17)
+
+
+def test_prompts_stay_text_and_name_no_file(double, tmp_path):
+    (tmp_path / "[red]x.txt").write_text("../../a/b [bold]\n<script>c</script>")
+    run = double("video", "--prompts", "[red]x.txt")
+    assert sorted(path.name for path in (run.folder / "outputs").iterdir()) == ["00000.mp4", "00001.mp4"]
+    assert "[red]x" in run.err and "[red]x" in run.out
+    assert "vbench" not in run.result["accuracy"]["scores"]
+
+
+def test_json_is_all_that_stdout_holds(double):
+    run = double("image", "--samples", 2, "--json")
+    assert json.loads(run.out) == run.result
+    assert "Timing" in run.err
+
+
+def test_seeded_weights_are_never_gated(double):
+    run = double("image", "--samples", 2, "--weights", "seeded")
+    assert (run.result["verdict"], run.result["accuracy"]["scores"]) == ("ungated", None)
+
+
+def test_a_run_gets_a_new_folder_under_results(double, tmp_path, plain_profile):
+    from genbench import cli
+
+    for _ in range(2):
+        assert cli.invoke(["image", "--samples", "1", "--mode", "performance"]) == 0
+    assert len(list((tmp_path / "results").glob("image-mini-*/result.json"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("video --samples 249", "more than the set's 248"),
+        ("video --samples 0", "more than 0"),
+        ("video --samples many", "--samples"),
+        ("video --scenario batch", "single-stream, offline"),
+        ("video --profile large", "mini, reference"),
+        ("video --device cuda:64", "Use one of"),
+        ("video --dtype int4", "bf16"),
+        ("video --steps 5000", "--steps"),
+        ("video --batch-size 4", "--scenario offline"),
+        ("video --time-limit soon", "45m"),
+        ("video --prompts absent.txt", "absent.txt"),
+        ("video --baseline absent", "not a run folder"),
+        ("video --weights seeded --mode accuracy", "Leave out"),
+        ("speech --language xx", "language"),
+        ("speech --steps 3", "--steps"),
+        ("resume absent", "not a run folder"),
+    ],
+)
+def test_bad_arguments_exit_2_with_a_remedy_and_make_no_folder(double, arguments, words):
+    run = double(*arguments.split())
+    assert (run.code, run.out, run.folder.exists()) == (2, "", False)
+    assert words in run.said
+    assert run.err.count("Error") == 1
+
+
+def test_a_run_is_never_overwritten(double, tmp_path):
+    first = double("image", "--samples", 1)
+    before = first.result
+    assert double("image", "--samples", 2, "--output", first.folder).code == 2
+    assert first.result == before
+    (tmp_path / "notes").write_text("mine")
+    for place in (tmp_path, tmp_path / "notes", tmp_path / "notes" / "run"):
+        assert double("image", "--output", place).code == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("samples = ", "must be TOML"),
+        ("smaples = 3", "smaples"),
+        ("[generation]\nsteps = 0", "generation.steps"),
+    ],
+)
+def test_a_bad_profile_names_its_fault(double, tmp_path, text, words):
+    run = double("video", "--profile", profile(tmp_path, text))
+    assert (run.code, words in run.said) == (2, True)
+
+
+def test_a_later_format_is_refused(double):
+    run = double("image", "--samples", 1)
+    path = run.folder / "run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    with pytest.raises(InputError, match="Upgrade genbench"):
+        RunFolder(run.folder)
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys; from genbench import cli; cli.invoke(['video', '--help']); print(*sys.modules)"
+    words = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout.split()
+    assert "--samples" in words
+    assert not {"torch", "numpy", "pydantic"} & set(words)
