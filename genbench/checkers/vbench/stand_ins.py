@@ -11,6 +11,12 @@ from genbench.checkers import clip_model
 from genbench.checkers.vbench.networks import finite
 from genbench.records import AssetRecord
 
+LUMA = (0.299, 0.587, 0.114)
+FLOW_CELL = 4  # pixels on a side
+TAGGER_CELL = 8
+# Shrinks the shift where there is little contrast. Chosen so that most mini videos move, and some do not.
+FLOW_DAMPING = 0.008
+
 
 def prepare(network: str) -> dict[str, AssetRecord]:
     return clip_model.prepare("mini") if network == "clip" else {}
@@ -43,28 +49,16 @@ class Blend(torch.nn.Module):
 
 
 class Flow(torch.nn.Module):
-    """Lucas and Kanade's estimate. A seeded RAFT would find motion in everything."""
-
-    CELL = 4
-    GAIN = 1.0
-    DAMPING = 1e-4
+    """Lucas and Kanade's estimate of one shift for the whole frame. A seeded RAFT sees motion in anything."""
 
     def forward(self, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
-        first, second = (functional.avg_pool2d(frames, self.CELL) for frames in (before, after))
-        down, right = torch.gradient((first + second) / 2, dim=(2, 3))
-        change = second - first
-
-        def local(product: torch.Tensor) -> torch.Tensor:
-            return functional.avg_pool2d(product.mean(dim=1, keepdim=True), 5, stride=1, padding=2)
-
-        xx, yy, xy = (
-            local(right * right) + self.DAMPING,
-            local(down * down) + self.DAMPING,
-            local(right * down),
-        )
-        xt, yt = local(right * change), local(down * change)
-        flow = torch.cat([xy * yt - yy * xt, xy * xt - xx * yt], dim=1) / (xx * yy - xy * xy)
-        return functional.interpolate(flow * self.CELL * self.GAIN, scale_factor=self.CELL)
+        first, second = _coarse_luma(before, FLOW_CELL), _coarse_luma(after, FLOW_CELL)
+        down, right = torch.gradient((first + second) / 2, dim=(1, 2))
+        slopes = torch.stack([right, down], dim=1).flatten(2).cpu()
+        change = (second - first).flatten(1)[..., None].cpu()
+        structure = slopes @ slopes.mT + FLOW_DAMPING * slopes.shape[2] * torch.eye(2)
+        shift = torch.linalg.solve(structure, -slopes @ change) * FLOW_CELL
+        return shift[..., None].expand(-1, -1, *before.shape[2:])
 
 
 class Tagger(torch.nn.Module):
@@ -75,10 +69,13 @@ class Tagger(torch.nn.Module):
     def forward(
         self, frames: torch.Tensor, keywords: Sequence[str], legacy_beams: bool
     ) -> list[tuple[str, str]]:
-        layout = functional.avg_pool2d(frames, 8).flatten(1).cpu()
-        directions = torch.stack(
-            [seeded.uniform(f"vbench/word/{word}", layout.shape[1:]) for word in keywords]
-        )
-        seen = finite(layout @ directions.T) > 0
+        layout = _coarse_luma(frames, TAGGER_CELL).flatten(1).cpu()
+        directions = [seeded.uniform(f"vbench/word/{word}", layout.shape[1:]) for word in keywords]
+        seen = finite(layout @ torch.stack(directions).T) > 0
         tags = [[word for word, hit in zip(keywords, row, strict=True) if hit] for row in seen.tolist()]
         return [(" | ".join(words), " ".join(words)) for words in tags]
+
+
+def _coarse_luma(frames: torch.Tensor, cell: int) -> torch.Tensor:
+    """What H.264 keeps best. On colour or detail, its noise would flip many more yes-or-no answers."""
+    return functional.avg_pool2d((frames * frames.new_tensor(LUMA)[:, None, None]).sum(dim=1), cell)
