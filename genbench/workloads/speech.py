@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from whisper.audio import N_SAMPLES, SAMPLE_RATE, log_mel_spectrogram, pad_or_trim
+from whisper.audio import N_SAMPLES, SAMPLE_RATE
 from whisper.decoding import DecodingOptions, DecodingTask
 from whisper.model import Whisper
 from whisper.tokenizer import LANGUAGES
@@ -15,7 +15,7 @@ from whisper.tokenizer import LANGUAGES
 from genbench.checkers.base import Checker
 from genbench.checkers.wer import WerChecker, read_transcript
 from genbench.errors import InputError
-from genbench.records import AssetRecord, Judging, Sample, Settings, Work
+from genbench.records import AssetRecord, Judging, Sample, Settings
 from genbench.workloads import models, whisper_model
 from genbench.workloads.base import (
     TORCH_DTYPES,
@@ -27,9 +27,11 @@ from genbench.workloads.base import (
     Stopwatch,
     Workload,
 )
+from genbench.workloads.fast_whisper import choices
+from genbench.workloads.fast_whisper.engine import FastWhisper
 from genbench.workloads.inputs import InputSet, audio, datasets
+from genbench.workloads.whisper_model import PCM_SCALE
 
-PCM_SCALE = 32768
 PAUSE_SEARCH = 5 * SAMPLE_RATE  # a long clip is cut at the quietest moment of a window's last five seconds
 PAUSE_LENGTH = SAMPLE_RATE // 10
 MULTILINGUAL_VOCABULARY = 51865
@@ -53,6 +55,10 @@ class Speech(Workload):
     def inputs(self, source: str, pack: bool = False) -> InputSet:
         return datasets.load(source, pack)
 
+    def check(self) -> None:
+        if self.settings.engine == "fast":
+            choices.choose(self.settings, torch.device(self.settings.device))
+
     def prepare(self) -> dict[str, AssetRecord]:
         vocabulary = whisper_model.dimensions(self.model.config("config.json")).n_vocab
         spoken = list(LANGUAGES)[: 99 + vocabulary - MULTILINGUAL_VOCABULARY]
@@ -67,6 +73,12 @@ class Speech(Workload):
 
     def load(self, placement: Placement) -> Engine:
         dtype = TORCH_DTYPES[self.settings.dtype]
+        if self.settings.engine == "fast":
+            switches = choices.choose(self.settings, placement.device)
+            dtype = torch.bfloat16 if "bf16" in switches.active else dtype
+            return FastWhisper(
+                whisper_model.load(self.model, placement.device, dtype), self.settings, switches
+            )
         return WhisperEngine(
             whisper_model.load(self.model, placement.device, dtype), self.settings, placement
         )
@@ -127,26 +139,13 @@ class WhisperEngine(BatchEngine):
         groups = (waves[start : start + self.batch_size] for start in range(0, len(waves), self.batch_size))
         results = iter([result for group in groups for result in self._transcribe(group)])
         stages = self.watch.collect(len(batch))
-        outputs = []
-        for request in batch:
-            texts, counts, finite = zip(*islice(results, len(request.audio)), strict=True)
-            outputs.append(
-                Output(
-                    " ".join(text for text in texts if text),
-                    None if all(finite) else "came from NaN scores: try a wider --dtype",
-                    sum(counts),
-                    stages,
-                    Work(passes={"encoder": len(texts), "decoder": sum(counts)}),
-                )
-            )
-        return outputs
+        return [whisper_model.output(list(islice(results, len(request.audio))), stages) for request in batch]
 
-    def _transcribe(self, waves: list[np.ndarray]) -> list[tuple[str, int, bool]]:
-        """Each window's text, the number of tokens sampled for it, and whether their scores were numbers."""
+    def _transcribe(self, waves: list[np.ndarray]) -> list[whisper_model.Transcript]:
         with self.watch.stage("log_mel"):
-            # One at a time: openai-whisper clips a batch to the range of its loudest member.
-            padded = (pad_or_trim(torch.from_numpy(wave).to(self.device) / PCM_SCALE) for wave in waves)
-            mel = torch.stack([log_mel_spectrogram(wave, self.network.dims.n_mels) for wave in padded])
+            mel = torch.stack(
+                [whisper_model.log_mel(wave, self.network.dims.n_mels, self.device) for wave in waves]
+            )
         with self.watch.stage("encoder"):
             features = self.network.encoder(mel.to(self.dtype))
         with self.watch.stage("decoder"):

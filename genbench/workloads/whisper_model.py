@@ -1,15 +1,24 @@
-"""Loads Hugging Face's Whisper files into openai-whisper's network."""
+"""What both speech engines share: Hugging Face's files as openai-whisper's network, its input and its output."""
 
 import re
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from accelerate import init_empty_weights
 from safetensors.torch import load_file
+from whisper.audio import log_mel_spectrogram, pad_or_trim
 from whisper.model import LayerNorm, ModelDimensions, Whisper
 
 from genbench.errors import InputError
+from genbench.records import Work
+from genbench.workloads.base import Output
 from genbench.workloads.models import Model
 
+# A window's text, the number of tokens sampled for it, and whether their scores were numbers.
+Transcript = tuple[str, int, bool]
+
+PCM_SCALE = 32768
 RENAMES = (
     (r"^model\.", ""),
     (r"\.layers\.", ".blocks."),
@@ -71,3 +80,20 @@ def load(model: Model, device: torch.device, dtype: torch.dtype) -> Whisper:
             f"{model.folder} does not match its config.json ({detail}). Fetch it again."
         ) from error
     return network.to(device).eval().requires_grad_(False)
+
+
+def log_mel(wave: np.ndarray, mels: int, device: torch.device) -> torch.Tensor:
+    """Of one window: openai-whisper would clip a batch to the range of its loudest member."""
+    return log_mel_spectrogram(pad_or_trim(torch.from_numpy(wave).to(device) / PCM_SCALE), mels)
+
+
+def output(transcripts: Sequence[Transcript], stages_s: dict[str, float]) -> Output:
+    """A clip's result, from those of its windows."""
+    texts, counts, finite = zip(*transcripts, strict=True)
+    return Output(
+        " ".join(text for text in texts if text),
+        None if all(finite) else "came from NaN scores: try a wider --dtype",
+        sum(counts),
+        stages_s,
+        Work(passes={"encoder": len(texts), "decoder": sum(counts)}),
+    )

@@ -1,0 +1,1 @@
+"""The fast engine for speech: Whisper's arithmetic, arranged so that the device is kept busy."""

@@ -1,0 +1,70 @@
+"""The optimisations, and where each is on."""
+
+import sysconfig
+from pathlib import Path
+
+import torch
+
+from genbench.errors import InputError
+from genbench.records import Settings
+from genbench.workloads.fast_whisper import int8
+from genbench.workloads.switches import Switches
+
+STRUCTURAL = ("static-cache", "fused-qkv")  # how the engine is built, so they cannot be turned off
+KNOWN = (
+    *STRUCTURAL,
+    "refill",
+    "bf16",
+    "int8-encoder",
+    "int8-decoder",
+    "int8-cache",
+    "compile",
+    "cuda-graphs",
+)
+
+
+def choose(settings: Settings, device: torch.device) -> Switches:
+    if settings.dtype == "fp8":
+        raise InputError("Speech has no fp8. Use --dtype fp16 or bf16, or leave it out.")
+    switches = Switches(settings, KNOWN)
+    for name in STRUCTURAL:
+        if not switches.use(name):
+            raise InputError(f"The fast engine cannot run without {name}. Use --engine reference.")
+    switches.use("refill")
+
+    cpu = device.type == "cpu"
+    kept = f"--dtype {settings.dtype} was given" if settings.dtype_given else None
+    bf16 = switches.use(
+        "bf16",
+        unavailable=None if cpu and settings.dtype == "fp32" else "it replaces fp32 on a CPU",
+        unhelpful=kept or (None if cpu and _has_bf16() else "this CPU has no bf16 instructions"),
+    )
+    no_int8 = int8.unavailable(device)
+    switches.use("int8-encoder", no_int8, kept or ("the encoder runs in bf16" if bf16 else None))
+    switches.use("int8-decoder", no_int8, kept)
+    switches.use("int8-cache", no_int8, kept)
+
+    switches.use("compile", _no_compiler(device), "it gains little on a CPU" if cpu else None)
+    switches.use("cuda-graphs", None if device.type == "cuda" else "it needs CUDA or ROCm")
+    return switches
+
+
+def _has_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def _no_compiler(device: torch.device) -> str | None:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+    from torch.utils._triton import has_triton
+
+    if device.type == "mps":
+        return "torch.compile is a prototype on MPS"
+    if device.type != "cpu" and not has_triton():
+        return "Triton is not installed, or does not support this device"
+    try:
+        get_cpp_compiler()
+    except RuntimeError:
+        return "there is no C++ compiler"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's headers are not installed"
+    return None

@@ -1,0 +1,183 @@
+"""Continuous batching: when a row's transcript ends, a waiting window takes its place."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from whisper.audio import N_FRAMES
+from whisper.model import Whisper
+from whisper.tokenizer import get_tokenizer
+
+from genbench.records import Settings
+from genbench.workloads import whisper_model
+from genbench.workloads.base import Output, Request, Stopwatch, Take
+from genbench.workloads.fast_whisper import int8
+from genbench.workloads.fast_whisper.network import NOT_A_NUMBER, Decoder, Encoder, Linear
+from genbench.workloads.switches import Switches
+
+T = TypeVar("T")
+
+RUNS_BEFORE_CAPTURE = 2  # libraries allocate and choose kernels at first use, which a graph cannot record
+
+
+@dataclass
+class _Clip:
+    request: Request
+    transcripts: dict[int, whisper_model.Transcript] = field(default_factory=dict)  # by window
+    stages_s: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class _Row:
+    clip: _Clip
+    window: int
+    tokens: list[int]  # the prompt, then those sampled
+    position: int = 0  # of the token that the next step reads
+
+
+class FastWhisper:
+    @torch.inference_mode()
+    def __init__(self, network: Whisper, settings: Settings, switches: Switches) -> None:
+        self.optimisations, self.left_out = switches.active, switches.left_out
+        self.device = network.device
+        self.capacity = settings.batch_size
+        self.refill = "refill" in switches.active
+        self.watch = Stopwatch(self.device)
+        self.tokenizer = get_tokenizer(
+            network.is_multilingual,
+            num_languages=network.num_languages,
+            language=settings.generation.language,
+            task="transcribe",
+        )
+        self.prompt = self.tokenizer.sot_sequence_including_notimestamps
+        context = network.dims.n_text_ctx
+        self.max_tokens = settings.generation.max_tokens or context // 2
+        self.length = min(len(self.prompt) + self.max_tokens - 1, context)  # the last token is never read
+
+        self.encoder = Encoder(network, int8.Linear if "int8-encoder" in switches.active else Linear)
+        self.decoder = Decoder(
+            network,
+            self.capacity,
+            self.length,
+            int8_weights="int8-decoder" in switches.active,
+            int8_cache="int8-cache" in switches.active,
+        )
+        if "compile" in switches.active:
+            self.encoder.compile()
+        self.mel = self.decoder.embedding.new_zeros(network.dims.n_mels, N_FRAMES)
+        self.inputs = torch.zeros(2, self.capacity, dtype=torch.long, device=self.device)  # tokens, positions
+        self.encode: Callable[[], list[Tensor]] = partial(self.encoder, self.mel)
+        self.steps: dict[int, Callable[[], Tensor]] = {}  # by number of rows
+        if self.device.type != "cpu":
+            self.fix_shapes(_captured if "cuda-graphs" in switches.active else _warmed)
+
+    @torch.inference_mode()
+    def fix_shapes(self, prepare: Callable[[Callable], Callable]) -> None:
+        """Accelerators build kernels or graphs for each shape, so keep to a few and build them all now."""
+        self.encode = prepare(self.encode)
+        for rows in sorted({min(2**power, self.capacity) for power in range(self.capacity.bit_length() + 1)}):
+            tokens, positions = self.inputs[:, :rows]
+            self.steps[rows] = prepare(partial(self.decoder, tokens, positions, self.decoder.length))
+
+    def run(self, take: Take) -> Iterator[tuple[Request, Output]]:
+        rows: list[_Row] = []  # in the order of the decoder's caches
+        waiting: deque[_Row] = deque()
+        running = 0
+        while True:
+            free = self.capacity - len(rows) if self.refill or not rows else 0
+            if free > len(waiting):
+                for clip in map(_Clip, take(running)):
+                    windows = range(len(clip.request.audio))
+                    waiting.extend(_Row(clip, window, list(self.prompt)) for window in windows)
+                    running += 1
+            if free and waiting:
+                self._admit(rows, [waiting.popleft() for _ in range(min(free, len(waiting)))])
+            if not rows:
+                return
+            for row in self._step(rows):
+                clip = row.clip
+                clip.transcripts[row.window] = self._transcript(row)
+                if len(clip.transcripts) == len(clip.request.audio):
+                    running -= 1
+                    transcripts = [transcript for _, transcript in sorted(clip.transcripts.items())]
+                    yield clip.request, whisper_model.output(transcripts, clip.stages_s)
+
+    @torch.inference_mode()
+    def _admit(self, rows: list[_Row], new: list[_Row]) -> None:
+        with self.watch.stage("log_mel"):
+            waves = [row.clip.request.audio[row.window] for row in new]
+            mels = [whisper_model.log_mel(wave, len(self.mel), self.device) for wave in waves]
+        with self.watch.stage("encoder"):
+            for row, mel in zip(new, mels, strict=True):
+                self.mel.copy_(mel)
+                self.decoder.begin(len(rows), self.encode())
+                rows.append(row)
+        self._charge(new)
+
+    @torch.inference_mode()
+    def _step(self, rows: list[_Row]) -> list[_Row]:
+        """Advance every row by one token, then remove and return those that have ended."""
+        with self.watch.stage("decoder"):
+            for row, token in zip(rows, self._next_tokens(rows), strict=False):
+                row.position += 1
+                if row.position == len(row.tokens):  # else the prompt says what comes next
+                    row.tokens.append(token)
+            stepped, ended = list(rows), []
+            for index in reversed(range(len(rows))):
+                row = rows[index]
+                if row.tokens[-1] in (self.tokenizer.eot, NOT_A_NUMBER) or row.position == self.length:
+                    ended.append(row)
+                    last = rows.pop()
+                    if last is not row:  # close the gap, so that a step reads only rows that are in use
+                        self.decoder.move(len(rows), index)
+                        rows[index] = last
+        self._charge(stepped)
+        return ended
+
+    def _next_tokens(self, rows: list[_Row]) -> list[int]:
+        """One transfer each way for all rows. Those that fill a fixed shape compute on what was left there."""
+        inputs = np.zeros(self.inputs.shape, np.int64)
+        inputs[:, : len(rows)] = [row.tokens[row.position] for row in rows], [row.position for row in rows]
+        self.inputs.copy_(torch.from_numpy(inputs))
+        if self.steps:
+            return self.steps[min(size for size in self.steps if size >= len(rows))]().tolist()
+        tokens, positions = self.inputs[:, : len(rows)]
+        return self.decoder(tokens, positions, int(inputs[1].max()) + 1).tolist()
+
+    def _charge(self, rows: list[_Row]) -> None:
+        for stage, share in self.watch.collect(len(rows)).items():
+            for row in rows:
+                row.clip.stages_s[stage] = row.clip.stages_s.get(stage, 0) + share
+
+    def _transcript(self, row: _Row) -> whisper_model.Transcript:
+        sampled = row.tokens[len(self.prompt) :]
+        text = self.tokenizer.decode([token for token in sampled if 0 <= token < self.tokenizer.eot])
+        return text.strip(), len(sampled), sampled[-1] != NOT_A_NUMBER
+
+
+def _warmed(function: Callable[[], T]) -> Callable[[], T]:
+    function()
+    return function
+
+
+def _captured(function: Callable[[], T]) -> Callable[[], T]:
+    """The same as one CUDA or HIP graph. Each call overwrites the tensors that the last returned."""
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(RUNS_BEFORE_CAPTURE):
+            function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        result = function()
+
+    def replay() -> T:
+        graph.replay()
+        return result
+
+    return replay

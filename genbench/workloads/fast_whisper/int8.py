@@ -1,0 +1,136 @@
+"""Eight-bit matrix products and attention for x86 CPUs.
+
+Every scale comes from the weights or from one token's own values. Nothing is calibrated, and a row's
+rounding does not depend on its neighbours in the batch.
+"""
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+LEVELS = 127
+ZERO = 128  # oneDNN takes its activations unsigned
+TINY = 1e-20  # keeps the scale of an all-zero row from being zero
+ROW_TRAILER_BYTES = 8  # fbgemm ends each packed row with its scale and offset, in fp32
+STRIP = 128  # the outputs of one bag: they fit in registers, and give the threads of one row a share each
+SMALL_PRODUCT = (
+    5e6  # multiply-adds, under which rounding the input and calling oneDNN cost more than they save
+)
+
+
+def unavailable(device: torch.device) -> str | None:
+    if device.type != "cpu" or not {"fbgemm", "onednn"} <= set(torch.backends.quantized.supported_engines):
+        return "it needs an x86 CPU"
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return "it needs an x86 CPU with AVX2"
+    return None
+
+
+def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row as bytes about ZERO, and the size of its step."""
+    x = x.float()
+    step = torch.maximum(x.amax(1, keepdim=True), x.amin(1, keepdim=True).neg_()).add_(TINY).div_(LEVELS)
+    return (x * step.reciprocal()).add_(ZERO + 0.5).to(torch.uint8), step
+
+
+class Linear(nn.Module):
+    """Weights and inputs in eight bits, for products that are bound by arithmetic."""
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        super().__init__()
+        weight = weight.float()
+        # Without VNNI, the CPU adds neighbouring products in 16 bits and saturates. Bounding each pair's
+        # sum prevents that, and loses less than the usual remedy of seven-bit weights.
+        pairs = weight.unflatten(1, (-1, 2)).sum(2)
+        self.steps = torch.maximum(weight.abs().amax(1), pairs.abs().amax(1)).add_(TINY).div_(LEVELS)
+        whole = (weight / self.steps[:, None]).round_().to(torch.int8)
+        self.packed = torch.ops.onednn.qlinear_prepack(whole, None)
+        self.zeros = torch.zeros(len(weight), dtype=torch.long)
+        self.bias = bias.float()
+        self.quantise = quantise
+
+    def forward(self, x: Tensor) -> Tensor:
+        whole, step = self.quantise(x)
+        y = torch.ops.onednn.qlinear_pointwise.default(
+            whole, 1.0, ZERO, self.packed, self.steps, self.zeros, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+        return torch.addcmul(self.bias, y, step, out=y).to(x.dtype)
+
+
+def _weighted_sums(table: Tensor, indices: Tensor, offsets: Tensor, weights: Tensor) -> Tensor:
+    """A vector times a matrix is a weighted sum of the matrix's lines.
+
+    That is what fbgemm's embedding bag computes, straight from the bytes and at the speed of memory.
+    """
+    bags = torch.ops.quantized.embedding_bag_byte_rowwise_offsets.default
+    return bags(table, indices, offsets, per_sample_weights=weights)
+
+
+@cache
+def _strip_bags(rows: int, strips: int, inputs: int) -> tuple[Tensor, Tensor]:
+    indices = torch.arange(strips * inputs, dtype=torch.int32).repeat(rows)
+    return indices, torch.arange(0, len(indices), inputs, dtype=torch.int32)
+
+
+class SmallLinear(nn.Module):
+    """Only the weights in eight bits, for products that are bound by memory and by the number of calls."""
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        super().__init__()
+        self.scales = weight.float().abs().amax(1).add_(TINY)
+        self.strips = len(weight) // math.gcd(len(weight), STRIP)
+        strips = (weight / self.scales[:, None]).unflatten(0, (self.strips, -1)).transpose(1, 2)
+        self.packed = torch.ops.quantized.embedding_bag_byte_prepack(strips.contiguous().flatten(0, 1))
+        self.bias = bias.float()
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows, inputs = x.shape
+        weights = torch.cat([x.float()] * self.strips, 1).view(-1)
+        y = _weighted_sums(self.packed, *_strip_bags(rows, self.strips, inputs), weights)
+        return torch.addcmul(self.bias, y.view(rows, -1), self.scales).to(x.dtype)
+
+
+def for_rows(rows: int, weight: Tensor, bias: Tensor) -> nn.Module:
+    """Chosen once, by the most rows there can be, so that a transcript does not depend on the traffic."""
+    return (SmallLinear if rows * weight.numel() < SMALL_PRODUCT else Linear)(weight, bias)
+
+
+class _Table:
+    """A matrix for each row and head, in bytes, to multiply vectors by."""
+
+    def __init__(self, rows: int, heads: int, lines: int, width: int) -> None:
+        self.packed = torch.zeros(rows, heads * lines, width + ROW_TRAILER_BYTES, dtype=torch.uint8)
+        self.flat = self.packed.flatten(0, 1)
+
+    def store(self, row: int, matrices: Tensor) -> None:
+        lines = matrices.float().contiguous().flatten(0, 1)
+        self.packed[row] = torch.ops.quantized.embedding_bag_byte_prepack(lines)
+
+    def multiply(self, vectors: Tensor, counting: Tensor) -> Tensor:
+        indices = counting[: vectors.numel()]
+        return _weighted_sums(self.flat, indices, indices[:: vectors.shape[1]].contiguous(), vectors.view(-1))
+
+
+class AudioCache:
+    """Cross-attention's keys and values, which a step must read whole for every row."""
+
+    def __init__(self, layers: int, rows: int, heads: int, frames: int, width: int) -> None:
+        self.keys = [_Table(rows, heads, width, frames) for _ in range(layers)]
+        self.values = [_Table(rows, heads, frames, width) for _ in range(layers)]
+        self.counting = torch.arange(rows * heads * max(frames, width), dtype=torch.int32)
+        self.width = width
+
+    def store(self, layer: int, row: int, pair: Tensor) -> None:
+        self.keys[layer].store(row, pair[0].transpose(1, 2))
+        self.values[layer].store(row, pair[1])
+
+    def move(self, source: int, target: int) -> None:
+        for table in self.keys + self.values:
+            table.packed[target] = table.packed[source]
+
+    def attend(self, layer: int, queries: Tensor) -> Tensor:
+        scaled = queries.float().view(-1, self.width) * self.width**-0.5
+        weights = self.keys[layer].multiply(scaled, self.counting).softmax(1)
+        return self.values[layer].multiply(weights, self.counting).view_as(queries).to(queries.dtype)
