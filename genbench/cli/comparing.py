@@ -1,3 +1,154 @@
 """The command that sets runs side by side."""
 
-COMMANDS = ()
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+from genbench.cli import console
+from genbench.cli.running import Json
+from genbench.errors import InputError
+
+if TYPE_CHECKING:
+    from genbench.report.comparison import Comparison
+    from genbench.report.cost import Offer
+    from genbench.report.rows import Row
+
+DEFAULT_OUTPUT = Path("results/comparison")
+FORMATS = (".html", ".csv", ".json")
+
+
+def compare(
+    *runs: Path,
+    published: bool = False,
+    price_per_hour: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True)] = None,
+    currency: str = "USD",
+    prices: Path | None = None,
+    daily_volume: float | None = None,
+    wall_meter: list[str] | None = None,
+    output: Path | None = None,
+    json: Json = False,
+) -> int:
+    """Set runs side by side, with cost and energy, and write a one-file report.
+
+    Parameters
+    ----------
+    runs
+        Run folders, MLPerf result folders, folders of either, or a summary_results.json.
+    published
+        Add MLPerf's published results for the same workload and scenario.
+    price_per_hour
+        The whole system's price: 12 for every run named, or RUN=12 for one. May be repeated.
+    currency
+        Of --price-per-hour.
+    prices
+        A CSV or JSON file of offers, to rent or to buy. See docs/compare.md.
+    daily_volume
+        Videos, images or audio hours a day: shows the machines needed.
+    wall_meter
+        A power meter's CSV log: FILE for every run, or RUN=FILE for one. May be repeated.
+    output
+        A folder for comparison.html, .csv and .json, or one such file. Default: results/comparison.
+    """
+    if daily_volume is not None and not (math.isfinite(daily_volume) and daily_volume > 0):
+        raise InputError(f"--daily-volume is {daily_volume:g}. Give the outputs wanted in a day, above 0.")
+    read = [*runs, *([prices] if prices else []), *(Path(one.rpartition("=")[2]) for one in wall_meter or ())]
+    targets = _targets(output or DEFAULT_OUTPUT, read)
+
+    from genbench.cli import comparison_table
+    from genbench.report import comparison, exports, sources
+    from genbench.report import prices as prices_file
+
+    offers = prices_file.read(prices) if prices else []
+    rows = sources.read(runs, published)
+    offers += _hourly_offers(price_per_hour or (), currency, rows)
+    made = comparison.build(_metered(rows, wall_meter or ()), offers, daily_volume)
+    _write(made, targets)
+    if json:
+        print(exports.as_json(made))
+    screen = console.errors if json else console.output
+    comparison_table.show(made, screen)
+    screen.print(console.plain(f"\nWritten: {', '.join(map(str, targets))}"), soft_wrap=True)
+    return 0
+
+
+def _targets(output: Path, read: Sequence[Path]) -> list[Path]:
+    from genbench.store import nearest_existing
+
+    one_file = output.suffix.lower() in FORMATS and not output.is_dir()
+    targets = [output] if one_file else [output / f"comparison{suffix}" for suffix in FORMATS]
+    for target in targets:
+        in_run = (target.parent / "run.json").exists() and target.stem != "comparison"
+        if target.exists() and (
+            in_run or target.is_dir() or target.resolve() in [one.resolve() for one in read]
+        ):
+            raise InputError(f"--output would overwrite {target}. Name another file or folder.")
+        if not (base := nearest_existing(target.parent)).is_dir() or not os.access(base, os.W_OK | os.X_OK):
+            raise InputError(
+                f"Cannot write {target}: {base} is not a writable folder. Name another --output."
+            )
+    return targets
+
+
+def _write(made: "Comparison", targets: Sequence[Path]) -> None:
+    from genbench.report import compare_page, exports, pages
+
+    makers = {".html": compare_page.render, ".csv": exports.as_csv, ".json": exports.as_json}
+    for target in targets:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        suffix = target.suffix.lower()
+        # Without the mark, Excel reads a CSV in the local code page.
+        pages.save(target, makers[suffix](made), "utf-8-sig" if suffix == ".csv" else "utf-8")
+
+
+def _assigned(values: Sequence[str], flag: str, rows: "Sequence[Row]") -> "list[tuple[list[Row], str]]":
+    """Each value with the rows that it is for. A run's name may itself hold an equals sign."""
+    found, bare = [], 0
+    for value in values:
+        splits = [(value[:at], value[at + 1 :]) for at in reversed(range(len(value))) if value[at] == "="]
+        named = [([row for row in rows if row.answers_to(name)], rest) for name, rest in splits]
+        if match := next((pair for pair in named if pair[0]), None):
+            found.append(match)
+        elif splits and not Path(value).exists():
+            known = "; ".join(row.name for row in rows[:6])
+            raise InputError(f"{flag} {value}: no row is named {splits[0][0]!r}. Rows include: {known}.")
+        else:
+            bare += 1
+            own = [row for row in rows if row.kind != "published" and not any(row in one for one, _ in found)]
+            if bare > 1 or not own:
+                raise InputError(
+                    f"{flag} {value} does not say which row it is for. Write {flag} RUN={value}."
+                )
+            found.append((own, value))
+    return found
+
+
+def _hourly_offers(values: Sequence[str], currency: str, rows: "Sequence[Row]") -> "list[Offer]":
+    from genbench.report import cost
+
+    offers = []
+    # Named prices first, so that a bare one goes only to the rest.
+    for chosen, value in _assigned(sorted(values, key=lambda one: "=" not in one), "--price-per-hour", rows):
+        try:
+            offer = cost.whole_system(float(value), currency)
+        except ValueError:
+            raise InputError(f"--price-per-hour is {value!r}. Give a bare number, such as 12.50.") from None
+        offers += [replace(offer, system=name) for name in dict.fromkeys(row.name for row in chosen)]
+    return offers
+
+
+def _metered(rows: "Sequence[Row]", values: Sequence[str]) -> "list[Row]":
+    from genbench.report import wall_meter
+
+    changed: dict[int, Row] = {}
+    for chosen, value in _assigned(sorted(values, key=lambda one: "=" not in one), "--wall-meter", rows):
+        measured = wall_meter.apply_to_all(chosen, wall_meter.read(Path(value)))
+        changed |= {id(row): new for row, new in zip(chosen, measured, strict=True)}
+    return [changed.get(id(row), row) for row in rows]
+
+
+COMMANDS = (compare,)

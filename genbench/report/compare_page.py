@@ -1,0 +1,88 @@
+"""The comparison as one HTML file, which opens offline."""
+
+import datetime
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from genbench.report import buying, charts, comparison, cost, pages, sources, wording
+from genbench.report.comparison import MAIN_SCORES, Comparison, Entry, Table
+from genbench.result import STANDING, Interval
+
+
+def write(run_folders: Sequence[Path], target: Path) -> None:
+    pages.save(target, render(comparison.build(sources.read(run_folders))))
+
+
+def render(made: Comparison) -> str:
+    return pages.render(
+        "compare.html",
+        comparison=made,
+        today=datetime.date.today().isoformat(),
+        charts=lambda table: [*_cost_charts(table), *_quality_charts(table)],
+        longest_bar=_longest_bar,
+        say=wording,
+        money=cost.money,
+        buying=buying,
+        outputs=comparison.OUTPUTS,
+        standings=STANDING,
+    )
+
+
+def _longest_bar(table: Table) -> float:
+    return max((entry.standing.interval or (0, entry.standing.value or 0))[1] for entry in table.entries)
+
+
+def _point(entry: Entry, value: float, text: str, span: Interval | None = None) -> charts.Point:
+    row, standing = entry.row, entry.standing
+    return charts.Point(
+        x=standing.value or 0,
+        y=value,
+        label=row.name,
+        hint=f"{row.name}: {wording.speed(entry)}, {text}, {row.verdict}",
+        style=f"{row.kind} {row.verdict} {'ranked' if standing.rank else 'unranked'}",
+        x_span=standing.interval,
+        y_span=span,
+    )
+
+
+def _speed_label(table: Table) -> str:
+    return f"{table.metric.label} ({table.metric.unit})"
+
+
+def _cost_charts(table: Table) -> Iterator[charts.Chart]:
+    by_currency: dict[str | None, list[charts.Point]] = defaultdict(list)
+    for entry in table.entries:
+        for quote in {one.currency: one for one in reversed(entry.standing.costs) if one.amount}.values():
+            if entry.standing.value:
+                by_currency[quote.currency].append(_point(entry, quote.amount or 0, wording.price(quote)))
+    for currency, points in by_currency.items():
+        if len(points) > 1:
+            label = f"{currency} per {buying.PRICED_UNITS[table.workload]}"
+            note = f"Best at the bottom {'left' if table.metric.is_latency else 'right'}."
+            yield charts.scatter("Cost against speed", points, _speed_label(table), label, note)
+
+
+def _quality_charts(table: Table) -> Iterator[charts.Chart]:
+    """Scores share an axis only if the same kind of judge gave them on the same inputs."""
+    alike: dict[tuple[str, str | None], list[Entry]] = defaultdict(list)
+    for entry in table.entries:
+        if entry.standing.value and entry.row.scores:
+            alike[entry.row.inputs, entry.row.score_note].append(entry)
+    for (_, note), entries in alike.items():
+        found = entries[0].row.scores
+        for name in [name for name in MAIN_SCORES[table.workload] if name in found] or list(found)[:1]:
+            scored = [entry for entry in entries if name in entry.row.scores]
+            points = [
+                _point(one, value, wording.score(name, value), one.row.score_intervals.get(name))
+                for one in scored
+                for value in [one.row.scores[name]]
+            ]
+            limits = sorted({limit for entry in scored for limit in entry.row.score_limits.get(name, ())})
+            height = "bottom" if name == "fid" else "top"
+            corner = f"Best at the {height} {'left' if table.metric.is_latency else 'right'}."
+            if len(points) > 1:
+                title = f"{wording.score_name(name)} against speed"
+                yield charts.scatter(
+                    title, points, _speed_label(table), wording.score_name(name), note or corner, limits
+                )

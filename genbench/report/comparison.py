@@ -1,0 +1,287 @@
+"""Rows to a comparison: one table for each task, ranked only like with like."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from pydantic import Field
+
+from genbench.names import Scenario, WorkloadName
+from genbench.records import Record
+from genbench.report import buying, cost, differences
+from genbench.report.buying import BreakEven, Quote
+from genbench.report.cost import Offer
+from genbench.report.differences import Difference, Metric
+from genbench.report.rows import Row
+from genbench.result import STANDING, Interval
+
+log = logging.getLogger(__name__)
+
+OUTPUTS: dict[WorkloadName, str] = {"video": "videos", "image": "images", "speech": "clips"}
+MAIN_SCORES: dict[WorkloadName, tuple[str, ...]] = {
+    "video": ("vbench",),
+    "image": ("clip", "fid"),
+    "speech": ("word_accuracy",),
+}
+FIELDS_NAMED = 4
+
+
+class Standing(Record):
+    """What the comparison makes of a row."""
+
+    group: int | None = None  # rows of one group are alike, and ranked among themselves
+    rank: int | None = None
+    not_ranked_because: str | None = None
+    differs_in: list[str] = Field(default_factory=list)  # the fields that keep it, or its group, apart
+    metric: str
+    value: float | None
+    unit: str
+    interval: Interval | None = None
+    derived_samples_per_s_per_accelerator: float | None = None
+    time_against_best: Difference | None = None
+    time_against_next_better: Difference | None = None
+    score_against_best: Difference | None = None
+    flags: list[str] = Field(default_factory=list)
+    costs: list[Quote] = Field(default_factory=list)
+    break_even: BreakEven | None = None
+    machines_needed: int | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    row: Row
+    standing: Standing
+
+
+@dataclass(frozen=True)
+class Group:
+    entries: list[Entry]
+    ranked: bool
+    apart: str = ""  # how it differs from the nearest earlier group
+
+
+@dataclass(frozen=True)
+class Table:
+    workload: WorkloadName
+    scenario: Scenario
+    metric: Metric
+    groups: list[Group]
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for group in self.groups for entry in group.entries]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    tables: list[Table]
+    daily_volume: float | None = None
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for table in self.tables for entry in table.entries]
+
+
+@dataclass
+class _Context:
+    rows: Sequence[Row]
+    offers: Sequence[Offer]
+    daily_volume: float | None
+    groups: list[list[Row]] = field(default_factory=list)
+
+
+def build(rows: Sequence[Row], offers: Sequence[Offer] = (), daily_volume: float | None = None) -> Comparison:
+    for name in dict.fromkeys(offer.system for offer in offers):
+        if not any(row.answers_to(name) for row in rows):
+            known = "; ".join(list(dict.fromkeys(row.name for row in rows))[:6])
+            log.warning("The offer for %r matches no row, and is not used. Rows include: %s.", name, known)
+    context = _Context(rows, offers, daily_volume)
+    tasks: dict[tuple[str, ...], list[Row]] = defaultdict(list)
+    for row in sorted(rows, key=lambda row: get_args(WorkloadName).index(row.workload)):
+        tasks[row.workload, row.scenario, row.model, row.inputs].append(row)
+    tables = [_table(members, context) for members in tasks.values()]
+    return Comparison(tables, daily_volume)
+
+
+def _metric(rows: Sequence[Row]) -> Metric:
+    workload, scenario = rows[0].workload, rows[0].scenario
+    if scenario in ("offline", "server"):
+        if workload == "speech":
+            return Metric("audio_s_per_s", "Throughput", "audio s/s")
+        return Metric("samples_per_s", "Throughput", f"{OUTPUTS[workload]}/s")
+    if all(row.kind == "run" for row in rows):
+        return Metric("mean_latency_s", "Mean latency", "s")
+    share = 90 if scenario == "single-stream" else 99  # the only figure that MLPerf lists
+    return Metric(f"p{share}_latency_s", f"p{share} latency", "s", share / 100)
+
+
+def _basis(row: Row) -> dict[str, Any]:
+    """What must be equal for a ranking. Hardware, precision and engine are what is being compared."""
+    named = {name: getattr(row, name) for name in ("workload", "scenario", "model", "inputs", "division")}
+    return named | row.generation | row.traffic
+
+
+def _differing(row: Row, other: Row) -> dict[str, str]:
+    ours, theirs = _basis(row), _basis(other)
+    names = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+    if "workload" in names:
+        names = ["workload"]
+    elif "model" in names:  # its settings differ as a matter of course
+        names = [name for name in names if name in ("scenario", "model", "inputs", "division")]
+    elif "scenario" in names:
+        names = [name for name in names if name not in row.traffic | other.traffic]
+    found = {
+        name: "negative_prompt differs"
+        if name == "negative_prompt"
+        else f"{name} is {ours.get(name, 'unset')}, not {theirs.get(name, 'unset')}"
+        for name in names
+    }
+    if not found and row.mlperf_comparable != other.mlperf_comparable:
+        which = "is" if row.mlperf_comparable else "is not"
+        return {"timing": f"timing {which} a valid LoadGen run of MLPerf's 600 s"}
+    return found
+
+
+def _in_words(differing: dict[str, str]) -> str:
+    texts = list(differing.values())[:FIELDS_NAMED]
+    if rest := list(differing)[FIELDS_NAMED:]:
+        texts.append(f"also {', '.join(rest)}")
+    return "; ".join(texts)
+
+
+def _obstacle(row: Row, metric: Metric) -> str | None:
+    if row.verdict != "pass":
+        timings = f"timings {STANDING[row.verdict]}" if metric.of(row) else "nothing was timed"
+        return f"{timings}. {row.reason}"
+    return row.barred or (None if metric.of(row) else "nothing was timed")
+
+
+def _table(rows: Sequence[Row], context: _Context) -> Table:
+    metric = _metric(rows)
+
+    def slowness(row: Row) -> tuple[bool, float]:
+        value = metric.of(row)
+        return value is None, (value or 0) if metric.is_latency else -(value or row.tokens_per_s or 0)
+
+    alike: dict[str, list[Row]] = defaultdict(list)
+    for row in rows:
+        if not _obstacle(row, metric):
+            alike[repr(sorted(_basis(row).items()))].append(row)
+    sets: list[list[Row]] = []
+    for members in alike.values():
+        official = any(row.kind != "run" for row in members)
+        sets.append([row for row in members if row.mlperf_comparable or not official])
+        sets.append([row for row in members if not row.mlperf_comparable and official])
+    sets = [sorted(members, key=slowness) for members in sets if len(members) > 1]
+    groups = []
+    for members in sets:
+        leaders = [earlier[0] for earlier in context.groups if earlier[0].workload == members[0].workload]
+        nearest = min(leaders, key=lambda leader: len(_differing(members[0], leader)), default=None)
+        differing = _differing(members[0], nearest) if nearest else {}
+        apart = f"unlike {nearest.name}: {_in_words(differing)}" if nearest else ""
+        context.groups.append(members)
+        entries = [
+            _entry(row, metric, context, group=len(context.groups), differs_in=list(differing), **place)
+            for row, place in zip(members, _places(members, metric), strict=True)
+        ]
+        groups.append(Group(entries, ranked=True, apart=apart))
+    ranked = {id(row) for members in sets for row in members}
+    rest = sorted(
+        (row for row in rows if id(row) not in ranked),
+        key=lambda row: (row.kind != "run", row.verdict != "pass", slowness(row)),
+    )
+    if rest:
+        groups.append(Group([_unranked(row, metric, context) for row in rest], ranked=False))
+    return Table(rows[0].workload, rows[0].scenario, metric, groups)
+
+
+def _places(members: Sequence[Row], metric: Metric) -> Iterator[dict[str, Any]]:
+    best = members[0]
+    yield {"rank": 1}
+    for place, row in enumerate(members[1:], 1):
+        yield {
+            "rank": place + 1,
+            "time_against_best": differences.in_time(row, best, metric),
+            "time_against_next_better": differences.in_time(row, members[place - 1], metric),
+            "score_against_best": differences.in_score(row, best, MAIN_SCORES[row.workload][0]),
+            "flags": list(_flags(row, best)),
+        }
+
+
+def _unranked(row: Row, metric: Metric, context: _Context) -> Entry:
+    # A published row that has no settings of its own is no yardstick.
+    others = [other for other in context.rows if other is not row and other.generation]
+    nearest = min(
+        others if row.generation else [],
+        key=lambda other: (
+            other.workload != row.workload,
+            other.scenario != row.scenario,
+            other.verdict != "pass" or bool(other.barred),
+            len(_differing(row, other)),
+        ),
+        default=None,
+    )
+    differing = _differing(row, nearest) if nearest else {}
+    reason = _obstacle(row, metric)
+    if nearest and (nearest.kind == row.kind == "run" or reason):
+        differing.pop("timing", None)
+    unlike = f"unlike {nearest.name}: {_in_words(differing)}" if nearest and differing else None
+    if reason and unlike:
+        reason = f"{reason.rstrip('.')}. It is also {unlike}"
+    return _entry(
+        row,
+        metric,
+        context,
+        not_ranked_because=(reason or unlike or "no other row like it has passed").rstrip("."),
+        differs_in=list(differing),
+        flags=list(_flags(row, nearest)) if nearest and not differing else [],
+    )
+
+
+def _flags(row: Row, other: Row) -> Iterator[str]:
+    """Differences that leave the settings equal, but may mean that the work was not."""
+    for name, label in (("timesteps", "noise schedule"), ("passes", "count of network passes")):
+        ours, theirs = getattr(row, name), getattr(other, name)
+        if ours and theirs and ours != theirs:
+            yield f"Its {label} differs from that of {other.name}."
+    if row.server and other.server and row.server != other.server:
+        changes = [
+            f"{key} {row.server.get(key, 'unknown')}, not {other.server.get(key, 'unknown')}"
+            for key in row.server | other.server
+            if row.server.get(key) != other.server.get(key)
+        ]
+        yield f"Its server differs from that of {other.name}: {'; '.join(changes)}."
+    if len({one.raw.hashes.get("model") for one in (row, other)} - {None}) > 1:
+        yield f"Its model has the same name as that of {other.name}, but other files."
+    if (
+        row.workload == "speech"
+        and row.raw.order
+        and other.raw.order
+        and {*row.raw.order} != {*other.raw.order}
+    ):
+        yield f"It timed other clips than {other.name} did."
+    if row.raw.scores and other.raw.scores and row.raw.scores.judges != other.raw.scores.judges:
+        yield f"Its judges differ from those of {other.name}, so their scores do not compare."
+
+
+def _entry(row: Row, metric: Metric, context: _Context, **fields: Any) -> Entry:
+    offers = [offer for offer in context.offers if row.answers_to(offer.system)]
+    priced = offers or (context.offers and row.kind == "run")
+    rate, volume = buying.per_second(row), context.daily_volume
+    shared = row.scenario in ("offline", "server") and row.samples_per_s and row.accelerators
+    standing = Standing(
+        metric=metric.name,
+        value=metric.of(row),
+        unit=metric.unit,
+        interval=differences.interval(row, metric),
+        derived_samples_per_s_per_accelerator=(row.samples_per_s or 0) / (row.accelerators or 1)
+        if shared
+        else None,
+        costs=buying.quotes(row, offers, volume) if priced else [],
+        break_even=buying.break_even(row, offers),
+        machines_needed=cost.machines_needed(volume, rate) if volume and rate else None,
+        **fields,
+    )
+    return Entry(row, standing)

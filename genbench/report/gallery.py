@@ -1,0 +1,110 @@
+"""The outputs that a run's page shows: broken ones first, then the worst."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from rapidfuzz.distance import Levenshtein
+
+from genbench import stats
+from genbench.checkers.wer import forgive_compounds, read_transcript
+from genbench.errors import BrokenOutput
+from genbench.records import Measurement, Scores
+from genbench.report import wording
+from genbench.store import RunFolder
+
+SHOWN = {"video": 12, "image": 24, "speech": 20}
+LONGEST_TEXT = 600  # characters
+LONGEST_TRANSCRIPT = 200  # words
+# They belong to the set, or mirror another score: a sample's share of them is no figure to show.
+NOT_BY_SAMPLE = ("vbench", "fid", "word_accuracy")
+
+
+@dataclass(frozen=True)
+class Item:
+    index: int
+    text: str
+    link: str | None  # relative to the page; None if the file is not there
+    problem: str | None
+    scores: list[str]
+    words: list[tuple[str, str]] = field(default_factory=list)  # each "same", "missed" or "wrong"
+
+
+def items(folder: RunFolder) -> tuple[list[Item], int]:
+    """Those to show, and how many there are in all."""
+    lines, scores = folder.lines(), folder.scores()
+    kept = {line.index: line for line in lines if line.file}
+    problems = {line.index: line.problem for line in lines if line.problem}
+    tallies = {
+        name: tally for name, tally in (scores.tallies if scores else {}).items() if name not in NOT_BY_SAMPLE
+    }
+    places: dict[int, list[float]] = defaultdict(list)
+    for name, tally in tallies.items():
+        for place, index in enumerate(stats.worst(name, tally)):
+            places[index].append(place / len(tally))
+    unmeasured = set(scores.samples) - set(places) if scores and scores.problems else set()
+    ordered = sorted(
+        kept.keys() | problems.keys(),
+        key=lambda index: (
+            index not in problems,
+            index not in unmeasured,
+            fmean(places.get(index, [1])),
+            index,
+        ),
+    )
+    shown, speech = ordered[: SHOWN[folder.run.settings.workload]], folder.run.settings.workload == "speech"
+    measured = _measurements(folder, scores, shown) if speech else {}
+    found = []
+    for index in shown:
+        there = index in kept and folder.output(kept[index]).is_file()
+        words = _marked(measured[index], scores) if index in measured and scores else []
+        if speech and there and not words:
+            try:
+                words = [("same", _cut(read_transcript(folder.output(kept[index]))))]
+            except BrokenOutput as broken:
+                problems.setdefault(index, str(broken))
+        found.append(
+            Item(
+                index=index,
+                text=_cut(folder.samples[index].text or ""),
+                link=f"outputs/{kept[index].file}" if there else None,
+                problem=problems.get(index) or (None if there else "is no longer in outputs/"),
+                scores=[
+                    f"{wording.score_name(name)} {wording.score(name, tally[index][0] / tally[index][1])}"
+                    for name, tally in tallies.items()
+                    if index in tally and tally[index][1]
+                ],
+                words=words,
+            )
+        )
+    return found, len(ordered)
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}\u2026"
+
+
+def _measurements(folder: RunFolder, scores: Scores | None, shown: list[int]) -> dict[int, Measurement]:
+    wanted = set(shown) & set(scores.tallies.get("wer", ())) if scores else set()
+    return {
+        line.index: line.found
+        for _, line in folder.measurements.entries()
+        if line.index in wanted and {"reference", "hypothesis"} <= line.found.keys()
+    }
+
+
+def _marked(measurement: Measurement, scores: Scores) -> list[tuple[str, str]]:
+    """The words as the scorer compared them, so that what is marked is what was counted."""
+    said, heard = measurement["reference"].split(), measurement["hypothesis"].split()
+    if scores.judges.get("language") == "en":
+        said, heard = forgive_compounds(said, heard)
+    cut = max(len(said), len(heard)) > LONGEST_TRANSCRIPT
+    # Aligning hours of speech would be slow; twice what is shown keeps the cut's false errors out of sight.
+    said, heard = said[: 2 * LONGEST_TRANSCRIPT], heard[: 2 * LONGEST_TRANSCRIPT]
+    words: list[tuple[str, str]] = []
+    for step in Levenshtein.opcodes(said, heard):
+        if step.tag != "equal":
+            words += [("missed", word[:40]) for word in said[step.src_start : step.src_end]]
+        kind = "same" if step.tag == "equal" else "wrong"
+        words += [(kind, word[:40]) for word in heard[step.dest_start : step.dest_end]]
+    return [*words[:LONGEST_TRANSCRIPT], ("same", "\u2026")] if cut else words

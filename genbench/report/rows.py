@@ -1,0 +1,244 @@
+"""One line of a comparison, with its evidence, and how a run folder becomes one."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, Literal
+
+from pydantic import Field
+
+from genbench import derive, profiles
+from genbench.names import Scenario, WorkloadName
+from genbench.records import Finished, Generation, Record, Run, Scores, Startup
+from genbench.result import Interval, Latency, Result, Verdict
+from genbench.store import RunFolder
+
+UNVERIFIED = "not verified by MLCommons"
+MOST_BLOCKS = 20
+
+
+class Raw(Record):
+    """What intervals and pairings are computed from. Only a run has it."""
+
+    latencies: list[float] = Field(default_factory=list)  # of each query, where queries follow one another
+    blocks: list[tuple[float, float]] = Field(
+        default_factory=list
+    )  # consecutive stretches of the timed phase: (work done, seconds)
+    order: list[int] = Field(default_factory=list)  # the timed samples, as they were issued
+    window: tuple[float, float] | None = None  # the timed phase, in Unix seconds
+    scores: Scores | None = None
+    groups: dict[int, str] = Field(default_factory=dict)
+    hashes: dict[str, str] = Field(
+        default_factory=dict
+    )  # of the model and the inputs, which may go by several names
+    host: str = ""
+
+
+class Row(Record):
+    name: str
+    kind: Literal["run", "published", "mlperf-folder"]
+    source: str
+    provenance: str
+    result_id: str | None = None
+    date: str | None = None
+    workload: WorkloadName
+    model: str
+    inputs: str
+    generation: dict[str, Any]
+    scenario: Scenario
+    traffic: dict[str, Any] = Field(
+        default_factory=dict
+    )  # the settings of the scenario that change what its figure means
+    division: str
+    mlperf_comparable: bool
+    verdict: Verdict
+    reason: str
+    system: str
+    accelerator: str | None = None
+    accelerators: int | None = None  # in use
+    precision: str | None = None
+    engine: str | None = None
+    software: str | None = None
+    server: dict[str, str] = Field(default_factory=dict)
+    timesteps: list[int] | None = None
+    passes: dict[str, int] | None = None
+    scores: dict[str, int | float] = Field(default_factory=dict)
+    score_intervals: dict[str, Interval] = Field(default_factory=dict)
+    score_note: str | None = None
+    score_limits: dict[str, list[float]] = Field(default_factory=dict)
+    samples: int | None = None
+    duration_s: float | None = None
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    audio_s_per_s: float | None = None
+    latency_s: Latency = Latency()  # empty in Offline, where it would only tell a sample's place in the queue
+    mean_watts: float | None = None
+    joules_per_sample: float | None = None
+    energy_scope: str | None = None
+    energy_is_whole_system: bool = False
+    barred: str | None = None  # why it cannot be ranked, whatever its verdict
+    notes: list[str] = Field(default_factory=list)
+    raw: Raw = Field(Raw(), exclude=True)
+
+    @property
+    def hardware(self) -> str:
+        if self.accelerator and self.accelerators:
+            return f"{self.accelerators} x {self.accelerator}"
+        return self.system
+
+    def answers_to(self, name: str) -> bool:
+        def tidy(text: str) -> str:
+            return " ".join(text.casefold().replace("\xd7", "x").split()).rstrip("/\\")
+
+        return tidy(name) in [
+            tidy(own) for own in (self.name, self.source, self.result_id, self.hardware) if own
+        ]
+
+
+def printable(text: object) -> str:
+    """A file's name may hold bytes that no encoding accepts."""
+    return str(text).encode(errors="replace").decode()
+
+
+def generation_fields(generation: Generation) -> dict[str, Any]:
+    return generation.model_dump(exclude_none=True)
+
+
+def from_run(folder: RunFolder) -> Row:
+    run, history, result = folder.run, folder.history(), derive.result(folder)
+    figures, accuracy = result.performance, result.accuracy
+    startup, _ = derive.timed_startup(history)
+    timed = sorted(
+        derive.timed_lines(folder, history), key=lambda line: (line.issued_s or 0, line.query or 0)
+    )
+    timing = history.timings[-1] if history.timings else None
+    closed_loop = result.scenario in ("single-stream", "multi-stream")
+    notes = list(result.warnings)
+    if result.scenario == "server" and run.traffic.target_qps:
+        notes.append("The offered rate was fixed, so the system may hold a higher one.")
+    edited = history.run_sha256 not in (None, folder.identity())
+    weights = run.assets.get("model")
+    return Row(
+        name=printable(folder.path.resolve().name),
+        kind="run",
+        source=printable(folder.path),
+        provenance=f"your run, {UNVERIFIED}",
+        date=run.created[:10],
+        workload=result.workload,
+        model=model_name(run),
+        inputs=run.inputs.official or f"{run.inputs.name} ({run.inputs.digest[:6]})",
+        generation=generation_fields(run.settings.generation),
+        scenario=result.scenario,
+        traffic={
+            "server": {"latency_bound_s": run.traffic.latency_bound_s},
+            "multi-stream": {"samples_per_query": run.traffic.samples_per_query},
+        }.get(result.scenario, {}),
+        division=result.division,
+        mlperf_comparable=result.mlperf_comparable,
+        verdict=result.verdict,
+        reason=" ".join(result.reasons),
+        **equipment(run, startup, result),
+        server=startup.server,
+        timesteps=result.work.timesteps,
+        passes=result.work.passes if result.workload != "speech" else None,  # there they follow the clip
+        scores=accuracy.scores or {},
+        score_intervals=accuracy.intervals or {},
+        score_note=accuracy.note,
+        score_limits={
+            name: [end for end in (limits.min, limits.max) if end is not None]
+            for name, limits in run.target.items()
+        },
+        samples=figures.samples,
+        duration_s=figures.duration_s,
+        samples_per_s=figures.samples_per_s,
+        tokens_per_s=figures.tokens_per_s,
+        audio_s_per_s=figures.audio_s_per_s,
+        latency_s=Latency() if result.scenario == "offline" else figures.latency_s,
+        mean_watts=figures.mean_watts,
+        joules_per_sample=figures.joules_per_sample,
+        energy_scope=figures.energy.scope if figures.energy else None,
+        barred="run.json was changed after the run began" if edited else None,
+        notes=notes,
+        raw=Raw(
+            latencies=derive.query_latencies(timed) if closed_loop else [],
+            blocks=_closed_loop_blocks(timed) if closed_loop else _offline_blocks(folder, timed),
+            order=[line.index for line in timed],
+            window=(timing.started_unix_s, timing.ended_unix_s)
+            if timed and timing and timing.started_unix_s and timing.ended_unix_s
+            else None,
+            scores=folder.scores(),
+            groups={index: sample.group for index, sample in folder.samples.items()},
+            hashes={"inputs": run.inputs.digest} | ({"model": weights.sha256} if weights else {}),
+            host=run.settings.endpoint or run.machine.host,
+        ),
+    )
+
+
+def model_name(run: Run) -> str:
+    if run.settings.model is None or run.seeded:
+        return f"{run.settings.architecture} with seeded weights"
+    if any(deviation.text.startswith("model:") for deviation in run.deviations):
+        return run.settings.model
+    return str(profiles.load(run.settings.workload, "reference").model)  # wherever its copy lay
+
+
+def equipment(run: Run, startup: Startup, result: Result) -> dict[str, Any]:
+    """What made the outputs. Of a server or another tool, only what it or the user said is known."""
+    settings = run.settings
+    if run.imported:
+        return {"system": "another tool's outputs"}
+    if settings.endpoint:
+        told = {key: str(value) for key, value in (run.system or {}).items() if value is not None}
+        counts = [told.get("accelerators_per_node", ""), told.get("number_of_nodes", "1")]
+        said = ", ".join(f"{key} {value}" for key, value in startup.server.items())
+        return {
+            "system": told.get("system_name") or "a server that was not described",
+            "accelerator": told.get("accelerator_model_name"),
+            "accelerators": int(counts[0]) * int(counts[1]) if all(map(str.isdecimal, counts)) else None,
+            "engine": "endpoint",
+            "software": told.get("framework") or said or None,
+        }
+    nodes, used = startup.nodes or [run.machine], result.setup.accelerators_used
+    present = [accelerator for node in nodes for accelerator in node.accelerators]
+    chosen = [accelerator for accelerator in present if accelerator.device == settings.device] or present
+    machine, libraries = run.machine, run.machine.libraries
+    parts = [machine.cpu, f"{machine.cores} cores" if machine.cores else ""]
+    parts += [f"{machine.memory_bytes / 1e9:.0f} GB", f"{len(nodes)} nodes" if len(nodes) > 1 else ""]
+    parts += [f"{used} of {len(present)} accelerators used" if present and used is not None else ""]
+    stack = ("genbench", "torch", "transformers" if settings.workload == "speech" else "diffusers")
+    software = [f"{name} {libraries[name]}" for name in stack if name in libraries]
+    return {
+        "system": ", ".join(filter(None, parts)),
+        "accelerator": " and ".join(dict.fromkeys(one.name for one in chosen)) if used and chosen else None,
+        "accelerators": used,
+        "precision": settings.dtype,
+        "engine": settings.engine + (f", step cache {settings.step_cache:g}" if settings.step_cache else ""),
+        "software": ", ".join(filter(None, [*software, machine.backend, machine.driver])),
+    }
+
+
+def _spans(count: int, multiple: int) -> list[tuple[int, int]]:
+    """At most MOST_BLOCKS stretches of nearly equal length, each a whole number of `multiple`."""
+    units = count // multiple
+    blocks = min(MOST_BLOCKS, units)
+    edges = [units * block // blocks * multiple for block in range(blocks)] + [count]
+    return list(pairwise(edges))
+
+
+def _closed_loop_blocks(timed: Sequence[Finished]) -> list[tuple[float, float]]:
+    latencies = derive.query_latencies(timed)
+    return [(end - start, sum(latencies[start:end])) for start, end in _spans(len(latencies), 1)]
+
+
+def _offline_blocks(folder: RunFolder, timed: Sequence[Finished]) -> list[tuple[float, float]]:
+    """A batch completes at once, so the time line is cut only where every replica has finished one."""
+    settings = folder.run.settings
+    if folder.run.traffic.scenario != "offline":
+        return []  # Server completes what it is offered, when it is offered
+    done = sorted(
+        ((line.issued_s or 0) + (line.latency_s or 0), folder.samples[line.index].seconds or 1)
+        for line in timed
+    )
+    return [
+        (sum(work for _, work in done[start:end]), done[end - 1][0] - (done[start - 1][0] if start else 0))
+        for start, end in _spans(len(done), settings.batch_size * settings.workers)
+    ]

@@ -1,0 +1,100 @@
+"""The paths that a user names, read into rows."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from genbench.errors import InputError
+from genbench.report import published
+from genbench.report.rows import Row, from_run
+from genbench.store import RunFolder
+
+log = logging.getLogger(__name__)
+
+DEEPEST = 8  # from above the rounds' repositories down to a scenario's folder
+
+
+def read(paths: Sequence[Path], with_published: bool = False) -> list[Row]:
+    rows: list[Row] = []
+    seen: set[Path] = set()
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Name a run folder, as a run prints it when it ends.")
+        if path.is_file() and (path.parent / "run.json").is_file():
+            path = path.parent
+        places = list(_results_under(path)) if path.is_dir() else [path]
+        fresh = [place for place in places if place.resolve() not in seen]
+        seen.update(place.resolve() for place in places)
+        found = [row for place in fresh for row in _read(place)]
+        # `compare results/*` also names the folder that the last comparison was written to.
+        if not found and fresh == places and not (path / "comparison.json").is_file():
+            raise InputError(
+                f"{path} holds no run (a run.json) and no MLPerf result for {', '.join(published.MODELS)} "
+                "(a performance/run_1/mlperf_log_detail.txt). Name a folder that does."
+            )
+        rows += found
+    if with_published:
+        workloads = {row.workload for row in rows}
+        listed = {(row.result_id, row.workload, row.scenario) for row in rows}
+        shipped = published.shipped()
+        wanted = {(row.workload, row.scenario) for row in rows} & {
+            (row.workload, row.scenario) for row in shipped
+        }
+        unmatched = workloads - {workload for workload, _ in wanted}
+        rows += [
+            row
+            for row in shipped
+            if (not workloads or (row.workload, row.scenario) in wanted or row.workload in unmatched)
+            and (row.result_id, row.workload, row.scenario) not in listed
+        ]
+    if not rows:
+        raise InputError("There is nothing to compare. Name run folders, or pass --published.")
+    return _named_apart(_one_name_for_equal_content(rows))
+
+
+def _results_under(folder: Path, depth: int = 0) -> Iterator[Path]:
+    if (folder / "run.json").is_file() or published.log_folder(folder):
+        yield folder
+    elif depth < DEEPEST and os.access(folder, os.R_OK | os.X_OK):
+        for child in sorted(folder.iterdir()):
+            if child.is_dir() and not child.name.startswith(".") and not (depth and child.is_symlink()):
+                yield from _results_under(child, depth + 1)
+
+
+def _read(place: Path) -> list[Row]:
+    if not place.is_dir():
+        return published.from_summary(place)
+    if (place / "run.json").is_file():
+        return [from_run(RunFolder(place))]
+    return [row] if (row := published.from_folder(place)) else []
+
+
+def _one_name_for_equal_content(rows: Sequence[Row]) -> list[Row]:
+    """The same weights or prompts lie at different paths on different machines."""
+    names: dict[tuple[str, str], str] = {}
+    return [
+        row.model_copy(
+            update={
+                field: names.setdefault((field, digest), getattr(row, field))
+                for field, digest in row.raw.hashes.items()
+            }
+        )
+        for row in rows
+    ]
+
+
+def _named_apart(rows: list[Row]) -> list[Row]:
+    """Runs must differ in name everywhere, since prices go by name; other rows only within a table."""
+
+    def key(row: Row) -> tuple[str, ...]:
+        return (row.name,) if row.kind == "run" else (row.name, row.workload, row.scenario)
+
+    for longer in (
+        lambda row: row.source if row.kind == "run" else f"{row.name} ({row.result_id or row.system})",
+        lambda row: row.name if row.kind == "run" else f"{row.name}, {row.source}",
+    ):
+        counts = Counter(map(key, rows))
+        rows = [row.model_copy(update={"name": longer(row)}) if counts[key(row)] > 1 else row for row in rows]
+    return rows

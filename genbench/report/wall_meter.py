@@ -1,0 +1,215 @@
+"""A wall meter's log, read over a run's timed phase."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta, timezone
+from pathlib import Path
+
+import numpy as np
+
+from genbench.errors import InputError
+from genbench.report import cells
+from genbench.report.rows import Row, printable
+from genbench.workloads.inputs import tables
+
+log = logging.getLogger(__name__)
+
+# Watts or joules in one of each unit.
+POWER_UNITS = {"w": 1.0, "watt": 1.0, "watts": 1.0, "kw": 1e3, "k_w": 1e3}
+ENERGY_UNITS = {"wh": 3600.0, "kwh": 3.6e6, "k_wh": 3.6e6}
+POWER_COLUMNS = {
+    f"{stem}_{unit}".strip("_"): scale
+    for unit, scale in (POWER_UNITS | {"": 1.0}).items()
+    for stem in ("", "power", "active_power", "real_power", "total_power")
+    if stem or unit
+}
+ENERGY_COLUMNS = {
+    f"{stem}_{unit}".strip("_"): scale
+    for unit, scale in ENERGY_UNITS.items()
+    for stem in ("", "energy", "total_energy")
+}
+LONGEST_GAP = 5  # times the log's usual interval
+FEWEST_READINGS = 3
+FEWEST_COUNTER_STEPS = 10
+MOMENT = re.compile(
+    r"(?P<date>.+?)[t, ]+(?P<h>\d{1,2}):(?P<m>\d\d)(?::(?P<s>\d\d(?:[.,]\d+)?))? ?(?P<half>[ap]m)? ?"
+    r"(?P<zone>z|utc|gmt|(?:utc|gmt)?[+-]\d\d(?::?\d\d)?)?"
+)
+MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
+
+
+class NotCovered(InputError):
+    """The log is sound, but does not measure this run."""
+
+
+@dataclass(frozen=True)
+class Log:
+    path: Path
+    clocks: list[np.ndarray]  # the readings' Unix times; two versions where 01/02 could be either date
+    values: np.ndarray  # watts, or a running count of joules
+    is_counter: bool
+    is_local: bool  # its times name no zone
+
+
+def read(path: Path) -> Log:
+    known = POWER_COLUMNS | ENERGY_COLUMNS
+    rows = tables.read_rows(path, list(known))
+    column = tables.choose_column(rows, list(POWER_COLUMNS), list(ENERGY_COLUMNS))
+    present = list(dict.fromkeys(name for row in rows[:100] for name in row.cells))
+    times = [
+        name for name in present if re.search(r"(^|_)(time|timestamp|datetime|unix|epoch|ts)(_|$)", name)
+    ]
+    times = [name for name in times if "zone" not in name]
+    dates = [name for name in present if re.match(r"date(_|$)", name) and name not in times]
+    if not column or not (times or dates):
+        raise InputError(f"{path} needs a `time` and a `watts` column (or `kw`, `wh`, `kwh`). Name them so.")
+    when = [*dates[:1], *times[:1]]
+    rows = [row for row in rows if cells.text(row, column)]  # a reading that the meter dropped
+    mark = cells.decimal_mark(cells.text(row, column) for row in rows)
+    units = ENERGY_UNITS if column in ENERGY_COLUMNS else POWER_UNITS
+    values, moments = [], []
+    for row in rows:
+        value, unit = cells.number(row, column, mark)
+        if unit and unit.lower() not in units:
+            raise InputError(f"{row.where}: `{column}` is in {unit!r}. Give {' or '.join(units)}.")
+        values.append((value or 0) * (units[unit.lower()] if unit else known[column]))
+        moments.append(_moments(row, when))
+    orders = [order for order in (0, 1) if all(moment[0][order] is not None for moment in moments)]
+    if not rows or not orders:
+        raise InputError(
+            f"{path} has no readings, or mixes date formats. Write times as 2026-03-01T14:05:00Z."
+        )
+    clocks = [np.array([moment[0][order] for moment in moments]) for order in orders]
+    return Log(path, clocks, np.array(values), column in ENERGY_COLUMNS, any(local for _, local in moments))
+
+
+def apply_to_all(rows: Sequence[Row], meter: Log) -> list[Row]:
+    """A run that the log does not cover keeps its own figures, so long as the log covers another."""
+    found, faults, hosts = [], [], set()
+    for row in rows:
+        try:
+            found.append(apply(row, meter))
+            hosts.add(row.raw.host)
+        except NotCovered as fault:
+            found.append(row)
+            faults.append(fault)
+    if not hosts:
+        raise faults[0]
+    if len(hosts) > 1:
+        raise InputError(
+            f"{meter.path} covers runs of {len(hosts)} machines, and can be of one alone. "
+            "Name its run with --wall-meter RUN=FILE."
+        )
+    for missed in faults:
+        log.warning("%s", missed)
+    return found
+
+
+def apply(row: Row, meter: Log) -> Row:
+    """The row, with the wall's figures in place of any from the counters."""
+    if not row.raw.window or not row.samples:
+        raise NotCovered(f"{row.name} has no finished timed phase to read {meter.path} over. Leave it out.")
+    start, end = row.raw.window
+    joules = _joules(meter, start, end, row.name)
+    zone = ", its times taken as this computer's local time" if meter.is_local else ""
+    notes = list(row.notes)
+    if row.mean_watts:
+        notes.append(f"The counters read {row.mean_watts:,.0f} W: {row.energy_scope}.")
+    return row.model_copy(
+        update={
+            "mean_watts": joules / (end - start),
+            "joules_per_sample": joules / row.samples,
+            "energy_scope": f"all that is plugged into the wall meter ({printable(meter.path.name)}{zone})",
+            "energy_is_whole_system": True,
+            "notes": notes,
+        }
+    )
+
+
+def _joules(meter: Log, start: float, end: float, name: str) -> float:
+    clock = min(meter.clocks, key=lambda times: np.abs(times - start).min())
+    times, which = np.unique(clock, return_inverse=True)
+    values = np.bincount(which, meter.values) / np.bincount(which)  # a clock coarser than the readings
+    usual = float(np.median(np.diff(times))) if len(times) > 1 else 0
+    slack = 0 if meter.is_counter else usual
+    if times[0] - slack > start or times[-1] + slack < end:
+        raise NotCovered(
+            f"{meter.path} runs from {_stamp(times[0])} to {_stamp(times[-1])}, but {name} was timed from "
+            f"{_stamp(start)} to {_stamp(end)}. Give a log that covers that"
+            + (", and write its time zone, as in 14:05:00+01:00." if meter.is_local else ".")
+        )
+    inside = times[(times > start) & (times < end)]
+    if len(inside) < FEWEST_READINGS:
+        raise NotCovered(
+            f"{meter.path} has {len(inside)} readings in the {end - start:.3g} s for which {name} was timed, "
+            f"and {FEWEST_READINGS} are needed. Log more often, or time more samples."
+        )
+    points = np.array([start, *inside, end])
+    curve = np.interp(points, times, values)
+    if meter.is_counter:
+        around = values[np.searchsorted(times, start, "right") - 1 : np.searchsorted(times, end) + 1]
+        if (np.diff(around) < 0).any() or np.count_nonzero(np.diff(around)) < FEWEST_COUNTER_STEPS:
+            raise NotCovered(
+                f"The energy in {meter.path} falls, or rises in fewer than {FEWEST_COUNTER_STEPS} steps, while "
+                f"{name} was timed. Give a running total with more digits, or a `watts` column."
+            )
+        return float(curve[-1] - curve[0])
+    if (gaps := np.diff(points)).max() > LONGEST_GAP * usual:
+        raise NotCovered(
+            f"{meter.path} has no reading for {gaps.max():.0f} s from {_stamp(points[gaps.argmax()])}, while "
+            f"{name} was timed. Give a log without that gap."
+        )
+    if not curve.any():
+        raise NotCovered(f"{meter.path} reads 0 W while {name} was timed. Give the log of its own socket.")
+    return float(np.trapezoid(curve, points))
+
+
+def _stamp(unix_s: float) -> str:
+    return datetime.fromtimestamp(unix_s, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+
+
+def _moments(row: tables.Row, columns: list[str]) -> tuple[list[float | None], bool]:
+    """The time with the day read first and with the month read first, and whether it names no zone."""
+    parts = [cells.text(row, column).lower() for column in columns]
+    if re.fullmatch(r"\d{10}([.,]\d+)?|\d{13}", parts[-1]):
+        unix = float(parts[-1].replace(",", "."))
+        return [unix / 1000 if unix > 1e12 else unix] * 2, False
+    written = parts[-1] if MOMENT.fullmatch(parts[-1]) else " ".join(parts)
+    found: list[float | None] = [None, None]
+    zone = None
+    if match := MOMENT.fullmatch(written):
+        zone = _zone(match["zone"] or ("utc" if any("utc" in column for column in columns) else ""))
+        hour = int(match["h"]) % 12 + 12 * (match["half"] == "pm") if match["half"] else int(match["h"])
+        seconds = float((match["s"] or "0").replace(",", "."))
+        for order, day in enumerate(_days(match["date"])):
+            try:
+                found[order] = datetime(*day, hour, int(match["m"]), tzinfo=zone).timestamp() + seconds
+            except (ValueError, OverflowError, OSError):
+                continue
+    if found == [None, None]:
+        raise InputError(
+            f"{row.where}: {written[:40]!r} is not a date with a time. Write 2026-03-01T14:05:00Z, or Unix seconds."
+        )
+    return found, zone is None
+
+
+def _days(text: str) -> list[tuple[int, int, int]]:
+    numbers = [int(part) for part in re.findall(r"\d{1,4}", text)]
+    named = [MONTHS.index(word[:3]) + 1 for word in re.findall("[a-z]+", text) if word[:3] in MONTHS]
+    if len(numbers) + len(named) != 3 or len(named) > 1:
+        return []
+    if numbers[0] > 31:
+        return [(numbers[0], (named or numbers[1:])[0], numbers[-1])] * 2
+    year = numbers[-1] + 2000 * (numbers[-1] < 100)
+    if named:
+        return [(year, named[0], numbers[0])] * 2
+    return [(year, numbers[1], numbers[0]), (year, numbers[0], numbers[1])]
+
+
+def _zone(text: str) -> timezone | None:
+    if not (offset := re.search(r"([+-])([01]\d):?(\d\d)?", text)):
+        return UTC if text.isalpha() else None
+    span = timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0))
+    return timezone(span if offset[1] == "+" else -span)

@@ -1,0 +1,236 @@
+"""A comparison's figures in words, the same on a terminal and on the page."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from genbench.report import buying, differences
+from genbench.report.buying import BreakEven, Quote
+from genbench.report.comparison import MAIN_SCORES, OUTPUTS, Entry, Group, Table
+from genbench.report.cost import money
+from genbench.report.differences import Difference, Metric
+from genbench.report.rows import Row
+
+WORKLOADS = {"video": "Text to video", "image": "Text to image", "speech": "Speech to text"}
+SCENARIOS = {
+    "single-stream": "one request at a time",
+    "offline": "the whole job at once",
+    "server": "random arrivals under a latency bound",
+    "multi-stream": "one group of requests at a time",
+}
+SCORES = {"vbench": "VBench", "clip": "CLIP", "fid": "FID", "wer": "WER", "word_accuracy": "Word accuracy"}
+PERCENT_SCORES = ("wer", "word_accuracy")
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: str
+    name: str
+    figure: str
+    detail: str
+
+
+def figure(value: float | None, digits: int = 3) -> str:
+    """That many significant digits, and never an exponent."""
+    if value is None:
+        return "n/a"
+    if value == 0:
+        return "0"
+    return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
+
+
+def score_name(name: str) -> str:
+    return SCORES.get(name) or name.replace("_", " ").capitalize()
+
+
+def score(name: str, value: float) -> str:
+    return f"{value:.2f}%" if name in PERCENT_SCORES else f"{value:.2f}" if name in SCORES else f"{value:.4f}"
+
+
+def title(table: Table) -> str:
+    return f"{WORKLOADS[table.workload]}: {SCENARIOS[table.scenario]} ({table.scenario})"
+
+
+def task(table: Table) -> str:
+    row = table.entries[0].row
+    return f"{row.model}, on {row.inputs}"
+
+
+def speed(entry: Entry) -> str:
+    if entry.standing.value:
+        return f"{figure(entry.standing.value)} {entry.standing.unit}"
+    return f"{figure(entry.row.tokens_per_s)} tokens/s" if entry.row.tokens_per_s else "not timed"
+
+
+def speed_interval(entry: Entry) -> str:
+    return " to ".join(map(figure, entry.standing.interval or ()))
+
+
+def other_speeds(entry: Entry) -> str:
+    row, parts = entry.row, []
+    if entry.standing.metric == "mean_latency_s" and row.latency_s.p90:
+        parts.append(f"p90 {figure(row.latency_s.p90)} s")
+    if entry.standing.metric == "audio_s_per_s" and row.samples_per_s:
+        parts.append(f"{figure(row.samples_per_s)} clips/s")
+        parts += [f"{figure(row.tokens_per_s)} tokens/s"] if row.tokens_per_s else []
+    if (each := entry.standing.derived_samples_per_s_per_accelerator) and row.accelerators != 1:
+        parts.append(f"derived: {figure(each)} {OUTPUTS[row.workload]}/s per accelerator")
+    return ", ".join(parts)
+
+
+def ratio(value: float) -> str:
+    return f"{value:.2f}\xd7" if value < 10 else f"{figure(value)}\xd7"
+
+
+def certainty(difference: Difference | None) -> str:
+    if difference is None or difference.interval is None:
+        return ""
+    low, high = difference.interval
+    return f"{low:.2f} to {high:.2f}" + (", noise" if difference.is_noise else "")
+
+
+def quality(row: Row) -> list[str]:
+    names = [name for name in MAIN_SCORES[row.workload] if name in row.scores]
+    if not names and row.scores:
+        return [f"{len(row.scores)} dimensions"]
+    return [f"{score_name(name)} {score(name, row.scores[name])}" for name in names]
+
+
+def score_gap(entry: Entry) -> str:
+    if not (gap := entry.standing.score_against_best):
+        return ""
+    span = (
+        " ({:+.2f} to {:+.2f}{})".format(*gap.interval, ", noise" * bool(gap.is_noise))
+        if gap.interval
+        else ""
+    )
+    return (
+        "the same as the fastest's" if gap.interval == (0, 0) else f"{gap.value:+.2f} on the fastest's{span}"
+    )
+
+
+def price(quote: Quote) -> str:
+    return "incomplete" if quote.amount is None else f"{money(quote.amount)} {quote.currency}"
+
+
+def terms(quote: Quote) -> str:
+    if (offer := quote.offer) is None:
+        return ""
+    rate = f"{money(offer.price_per_hour)} {offer.currency or ''}".strip() if offer.price_per_hour else ""
+    rate += f" per {offer.unit}" if rate and offer.unit else ""
+    rate += f" \xd7 {offer.count}" if offer.unit == "accelerator-hour" and offer.count else ""
+    minimum = f"minimum {offer.minimum_s / 3600:g} h" if offer.minimum_s else ""
+    return ", ".join(filter(None, (offer.seller, rate, minimum, offer.date)))
+
+
+def buy_or_rent(found: BreakEven | None) -> str:
+    if found is None:
+        return ""
+    if found.missing:
+        return f"incomplete: {'; '.join(found.missing)}"
+    if found.never or found.utilisation is None:
+        return "renting is cheaper at any utilisation"
+    if found.is_lower_bound:
+        return f"buying needs at least {found.utilisation:.0%} utilisation; more, once wall power is counted"
+    return f"buying is cheaper above {found.utilisation:.0%} utilisation"
+
+
+def energy(row: Row) -> str:
+    return f"{figure(row.joules_per_sample)} J" if row.joules_per_sample else ""
+
+
+def remarks(entry: Entry) -> Iterator[str]:
+    row, standing = entry.row, entry.standing
+    if standing.not_ranked_because:
+        yield f"Not ranked: {standing.not_ranked_because}."
+    step = standing.time_against_next_better
+    if step and step.is_noise and standing.rank != 2:
+        yield f"Its gap to {step.against}, just above it, is noise."
+    yield from standing.flags
+    yield from row.notes
+    estimate = row.latency_s.p90_early_stopping or row.latency_s.p99_early_stopping
+    if standing.metric in ("p90_latency_s", "p99_latency_s") and standing.value and not estimate:
+        yield "Too few queries for MLPerf's early-stopping estimate: this is the plain percentile."
+    for quote in standing.costs:
+        if quote.missing:
+            seller = f" from {quote.offer.seller}" if quote.offer and quote.offer.seller else ""
+            yield f"The cost{seller} is incomplete: {'; '.join(quote.missing)}."
+
+
+def footnotes(table: Table) -> list[str]:
+    rows, found = [entry.row for entry in table.entries], []
+    listed = [row for row in rows if row.kind != "run"]
+    found += [f"* {row.score_note}" for row in rows if row.score_note and row.scores]
+    if listed and any(row.kind != "published" for row in rows):
+        found.append("Your own runs and result folders are not verified by MLCommons.")
+    if any(entry.standing.interval for entry in table.entries):
+        found.append(
+            "Ranges are 95% intervals, from the variation within each run. A difference whose interval "
+            "includes no difference is marked as noise."
+        )
+    if any(entry.standing.rank and not entry.standing.interval for entry in table.entries):
+        found.append("A figure with no range is published or rests on few samples: a small gap may be noise.")
+    if any(row.audio_s_per_s for row in listed):
+        found.append(
+            "MLPerf's audio rates are derived from logged clips/s, at the set's mean of 24.05 s a clip."
+        )
+    derived = [
+        entry.standing for entry in table.entries if not entry.row.samples_per_s and entry.standing.value
+    ]
+    if any(one.machines_needed or any(quote.amount for quote in one.costs) for one in derived):
+        found.append(
+            "Where only a p90 latency is published, costs and machines assume that every output takes it."
+        )
+    return list(dict.fromkeys(found))
+
+
+def answers(table: Table, group: Group) -> list[Answer]:
+    """What a buyer asks of a ranked group."""
+    best, second = group.entries[:2]
+    gap = second.standing.time_against_best
+    assert gap
+    if gap.is_noise:
+        detail = f"A tie with {second.row.name}: the gap is within noise."
+    else:
+        detail = f"The next, {second.row.name}, takes {ratio(gap.value)} as long{_bracket(gap.interval)}."
+    fastest = Answer("Fastest", best.row.name, f"{speed(best)} {table.metric.label.lower()}", detail)
+    return [fastest, *_cheapest(group, table.metric), *_most_frugal(group)]
+
+
+def _bracket(interval: tuple[float, float] | None) -> str:
+    return " ({:.2f} to {:.2f})".format(*interval) if interval else ""
+
+
+def _cheapest(group: Group, metric: Metric) -> Iterator[Answer]:
+    """One answer for each currency: genbench knows no exchange rates."""
+    by_currency: dict[str | None, list[tuple[float, Quote, Row]]] = {}
+    for entry in group.entries:
+        for quote in {one.currency: one for one in reversed(entry.standing.costs) if one.amount}.values():
+            by_currency.setdefault(quote.currency, []).append((quote.amount or 0, quote, entry.row))
+    for currency, priced in by_currency.items():
+        if len(priced) < 2:
+            continue
+        (least, quote, row), (more, _, other) = sorted(priced, key=lambda item: item[0])[:2]
+        times = differences.in_time(other, row, metric)
+        span = None
+        if times.interval and metric.tail is None:
+            span = (
+                times.interval[0] * more / least / times.value,
+                times.interval[1] * more / least / times.value,
+            )
+        detail = f"The next, {other.name}, costs {ratio(more / least)} as much{_bracket(span)}."
+        if span and span[0] <= 1:
+            detail = f"A tie with {other.name}: the gap is within noise."
+        among = f" of the {len(priced)} priced in {currency}" if len(priced) < len(group.entries) else ""
+        yield Answer(
+            f"Cheapest{among}", row.name, f"{price(quote)} per {buying.PRICED_UNITS[row.workload]}", detail
+        )
+
+
+def _most_frugal(group: Group) -> Iterator[Answer]:
+    rows = [entry.row for entry in group.entries if entry.row.joules_per_sample]
+    if len(rows) > 1 and len({row.energy_is_whole_system or row.energy_scope for row in rows}) == 1:
+        row = min(rows, key=lambda row: row.joules_per_sample or 0)
+        among = f" of the {len(rows)} measured" if len(rows) < len(group.entries) else ""
+        each = f"{energy(row)} per {OUTPUTS[row.workload][:-1]}"
+        yield Answer(f"Least energy{among}", row.name, each, f"Measured over {row.energy_scope}.")
