@@ -221,7 +221,7 @@ def test_a_day_of_wraps_loses_nothing(clock):
     polls = SimpleNamespace(wait=lambda seconds: clock.sleep(seconds) or clock.now >= 86_400)
     tally = energy.Tally(counter)
     assert energy._follow(SimpleNamespace(result=lambda wait: tally), polls) == pytest.approx(350 * 86_400)
-    assert 350 * 86_400 > 100 * limit
+    assert tally.joules > 100 * limit
 
 
 def test_rapl_left_unread_for_too_long_is_not_guessed_at(rapl, clock, said):
