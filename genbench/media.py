@@ -24,13 +24,20 @@ class Video:
 
 
 def write_video(path: Path, frames: np.ndarray, fps: int) -> None:
-    """Encode uint8 RGB frames as MLPerf's reference does. Other encoder settings change the scores."""
+    """Encode uint8 RGB frames as MLPerf's reference does. Other encoder settings change the scores.
+
+    The reference runs ffmpeg, which unlike PyAV defaults to bicubic chroma and to threads by frame.
+    """
+    # x264's AVX-512 rate control encodes equal small frames differently each time, unless told not to.
+    options = {"crf": str(VIDEO_CRF), "x264-params": "cpu-independent=1"}
     with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", rate=fps, options={"crf": str(VIDEO_CRF)})
+        stream = container.add_stream("libx264", rate=fps, options=options)
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuv420p"
-        for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        stream.thread_type = "FRAME"
+        for pixels in frames:
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+            container.mux(stream.encode(frame.reformat(format="yuv420p", interpolation="BICUBIC")))
         container.mux(stream.encode())
 
 
