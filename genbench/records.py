@@ -113,7 +113,6 @@ class Settings(Record):
     step_cache: float | None = None  # the threshold under which a denoising step reuses the last one's work
     dtype: Dtype = "fp32"
     dtype_given: bool = False  # by the user; a fast engine then keeps to it
-    # NOTE both speech engines must honour Generation.suppress_non_speech, which the mini profile turns on
     device: str = "cpu"
     offload: Offload = "none"
     batch_size: PositiveInt = 1

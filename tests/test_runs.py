@@ -120,8 +120,8 @@ def test_a_run_gets_a_new_folder_under_results(double, tmp_path, plain_profile):
     from genbench import cli
 
     for _ in range(2):
-        assert cli.invoke(["image", "--samples", "1", "--mode", "performance"]) == 0
-    assert len(list((tmp_path / "results").glob("image-mini-*/result.json"))) == 2
+        assert cli.invoke(["image", "--samples", "1", "--profile", str(plain_profile)]) == 0
+    assert len(list((tmp_path / "results").glob("image-plain-*/result.json"))) == 2
 
 
 @pytest.mark.parametrize(
