@@ -17,9 +17,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import version
+from importlib.util import find_spec
 
 import numpy as np
 import torch
@@ -160,6 +162,10 @@ class Track:
         spawn = multiprocessing.get_context("spawn")
         self.ours, self.theirs = ProcessPoolExecutor(1, spawn), ProcessPoolExecutor(1, spawn)
 
+    def close(self) -> None:
+        self.ours.shutdown()
+        self.theirs.shutdown()
+
     def run(self, contender: Contender, requests: Sequence[Request]) -> Lap:
         worker = self.theirs if contender.engine in RIVALS else self.ours
         result = worker.submit(lap, contender, requests).result()
@@ -198,7 +204,13 @@ def main() -> None:
         "--accuracy", action="store_true", help="instead: against the reference, on all clips"
     )
     options = parser.parse_args()
+    if not options.accuracy and not find_spec("ctranslate2"):
+        parser.error("CTranslate2 is not installed. --help shows how to install it beside genbench.")
+    with closing(Track()) as track:
+        compare(options, track)
 
+
+def compare(options: argparse.Namespace, track: Track) -> None:
     def contender(engine: str, batch_size: int) -> Contender:
         return Contender(engine, batch_size, options.model, options.threads)
 
@@ -207,7 +219,6 @@ def main() -> None:
     print(
         f"{options.model} on {machine.describe().cpu}, {options.threads} threads, torch {torch.__version__}"
     )
-    track = Track()
     if options.accuracy:
         print(f"Word accuracy on {len(requests)} clips")
         entries = [("reference", options.batch_size), ("fast", options.batch_size), ("fast", 1)]
@@ -217,10 +228,7 @@ def main() -> None:
         for entry, accuracy in zip(entries[1:], others, strict=True):
             print(f"  => {contender(*entry)}: {100 * accuracy / reference:.2f}% of the reference engine's")
         return
-    try:
-        print(f"CTranslate2 {version('ctranslate2')}")
-    except PackageNotFoundError:
-        parser.error("CTranslate2 is not installed. --help shows how to install it beside genbench.")
+    print(f"CTranslate2 {version('ctranslate2')}")
     clips = requests[: options.clips]
     print(f"Offline: {len(clips)} clips")
     rivals = [contender(kind, size) for kind in reversed(RIVALS) for size in options.batch_sizes]

@@ -117,16 +117,16 @@ def spec(judges: str) -> Spec:
 def prepare(judges: str) -> dict[str, AssetRecord]:
     """Fetch and verify the files that `load` will read."""
     chosen = spec(judges)
-    files = [_fetch(asset) for asset in (chosen.checkpoint, chosen.vocabulary) if asset]
+    files = [fetch(asset) for asset in (chosen.checkpoint, chosen.vocabulary) if asset]
     return {file.path.name: AssetRecord(sha256=file.sha256, pinned=file.pinned) for file in files}
 
 
 def load(judges: str, device: str) -> Clip:
     chosen = spec(judges)
-    tokenizer = ClipTokenizer(read_merges(_fetch(chosen.vocabulary).path) if chosen.vocabulary else [])
+    tokenizer = ClipTokenizer(read_merges(fetch(chosen.vocabulary).path) if chosen.vocabulary else [])
     network = _build(chosen, tokenizer)
     if chosen.checkpoint:
-        path = _fetch(chosen.checkpoint).path
+        path = fetch(chosen.checkpoint).path
         weights.load_into(network, _renamed(weights.load_state(path)), path)
     else:
         _seed(network)
@@ -138,7 +138,7 @@ def _unit(embeddings: torch.Tensor) -> torch.Tensor:
     return embeddings / embeddings.norm(dim=-1, keepdim=True)
 
 
-def _fetch(asset: assets.Asset) -> assets.Fetched:
+def fetch(asset: assets.Asset) -> assets.Fetched:
     cache = Path.home() / ".cache"
     folders = (Path(os.environ.get("VBENCH_CACHE_DIR") or cache / "vbench") / "clip_model", cache / "clip")
     return assets.fetch(asset, copies=[folder / Path(asset.file).name for folder in folders])

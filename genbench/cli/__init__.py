@@ -10,7 +10,7 @@ from contextlib import suppress
 from cyclopts import App, CycloptsError, Parameter
 
 from genbench import __version__
-from genbench.cli import comparing, console, estimating, fetching, running, scoring
+from genbench.cli import comparing, console, estimating, evidence, fetching, running, scoring, serving
 from genbench.errors import GenbenchError, InputError, Interrupted
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,8 @@ COMMANDS: tuple[Callable[..., int], ...] = (
     *comparing.COMMANDS,
     *estimating.COMMANDS,
     fetching.fetch,
+    *evidence.COMMANDS,
+    *serving.COMMANDS,
 )
 for place, command in enumerate(COMMANDS):
     app.command(command, sort_key=place)

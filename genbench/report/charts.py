@@ -8,7 +8,7 @@ from genbench.result import Interval
 
 WIDTH, HEIGHT = 560, 320  # px
 LEFT, RIGHT, TOP, BOTTOM = 62, WIDTH - 14, 12, HEIGHT - 44
-LETTER_PX, LINE_PX = 6.0, 13
+LETTER_PX, LINE_PX = 5.8, 13
 LONGEST_LABEL = 30
 LOG_ABOVE = 30  # the ratio of the largest value to the smallest
 MOST_DOTS = 400

@@ -53,7 +53,7 @@ def _speed_label(table: Table) -> str:
 def _cost_charts(table: Table) -> Iterator[charts.Chart]:
     by_currency: dict[str | None, list[charts.Point]] = defaultdict(list)
     for entry in table.entries:
-        for quote in {one.currency: one for one in reversed(entry.standing.costs) if one.amount}.values():
+        for quote in wording.cheapest_by_currency(entry):
             if entry.standing.value:
                 by_currency[quote.currency].append(_point(entry, quote.amount or 0, wording.price(quote)))
     for currency, points in by_currency.items():

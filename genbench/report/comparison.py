@@ -228,7 +228,7 @@ def _unranked(row: Row, metric: Metric, context: _Context) -> Entry:
     if nearest and (nearest.kind == row.kind == "run" or reason):
         differing.pop("timing", None)
     unlike = f"unlike {nearest.name}: {_in_words(differing)}" if nearest and differing else None
-    if reason and unlike:
+    if reason and unlike and "workload" not in differing:
         reason = f"{reason.rstrip('.')}. It is also {unlike}"
     return _entry(
         row,

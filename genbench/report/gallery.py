@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import groupby
 from statistics import fmean
 
 from rapidfuzz.distance import Levenshtein
@@ -102,9 +103,9 @@ def _marked(measurement: Measurement, scores: Scores) -> list[tuple[str, str]]:
     # Aligning hours of speech would be slow; twice what is shown keeps the cut's false errors out of sight.
     said, heard = said[: 2 * LONGEST_TRANSCRIPT], heard[: 2 * LONGEST_TRANSCRIPT]
     words: list[tuple[str, str]] = []
-    for step in Levenshtein.opcodes(said, heard):
-        if step.tag != "equal":
-            words += [("missed", word[:40]) for word in said[step.src_start : step.src_end]]
-        kind = "same" if step.tag == "equal" else "wrong"
-        words += [(kind, word[:40]) for word in heard[step.dest_start : step.dest_end]]
+    for equal, run in groupby(Levenshtein.opcodes(said, heard), lambda step: step.tag == "equal"):
+        steps = list(run)
+        first, last = steps[0], steps[-1]
+        words += [("same" if equal else "wrong", word[:40]) for word in heard[first.dest_start : last.dest_end]]
+        words += [("missed", word[:40]) for word in said[first.src_start : last.src_end] if not equal]
     return [*words[:LONGEST_TRANSCRIPT], ("same", "\u2026")] if cut else words

@@ -275,7 +275,7 @@ def _row(
         f"{fields['accelerators']} x {accelerator}" if accelerator else "CPU" * (fields["accelerators"] == 0)
     )
     return Row(
-        name=f"{submitter.replace('_', ' ')} {hardware}".strip(),
+        name=f"{submitter.replace('_', ' ')} {hardware}".strip() + " (open)" * (fields["division"] == "open"),
         workload=workload,
         model=str(reference.model),
         inputs=reference.inputs,

@@ -74,15 +74,10 @@ def _read(place: Path) -> list[Row]:
 def _one_name_for_equal_content(rows: Sequence[Row]) -> list[Row]:
     """The same weights or prompts lie at different paths on different machines."""
     names: dict[tuple[str, str], str] = {}
-    return [
-        row.model_copy(
-            update={
-                field: names.setdefault((field, digest), getattr(row, field))
-                for field, digest in row.raw.hashes.items()
-            }
-        )
-        for row in rows
-    ]
+    for row in sorted(rows, key=lambda row: row.division):  # a closed run has MLPerf's names for them
+        for field, digest in row.raw.hashes.items():
+            names.setdefault((field, digest), getattr(row, field))
+    return [row.model_copy(update={key[0]: names[key] for key in row.raw.hashes.items()}) for row in rows]
 
 
 def _named_apart(rows: list[Row]) -> list[Row]:

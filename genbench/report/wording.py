@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from genbench.report import buying, differences
 from genbench.report.buying import BreakEven, Quote
 from genbench.report.comparison import MAIN_SCORES, OUTPUTS, Entry, Group, Table
-from genbench.report.cost import money
+from genbench.report.cost import HOUR_S, money
 from genbench.report.differences import Difference, Metric
 from genbench.report.rows import Row
 
@@ -74,7 +74,7 @@ def other_speeds(entry: Entry) -> str:
         parts.append(f"{figure(row.samples_per_s)} clips/s")
         parts += [f"{figure(row.tokens_per_s)} tokens/s"] if row.tokens_per_s else []
     if (each := entry.standing.derived_samples_per_s_per_accelerator) and row.accelerators != 1:
-        parts.append(f"derived: {figure(each)} {OUTPUTS[row.workload]}/s per accelerator")
+        parts.append(f"{figure(each)}/s per accelerator, derived")
     return ", ".join(parts)
 
 
@@ -97,20 +97,20 @@ def quality(row: Row) -> list[str]:
 
 
 def score_gap(entry: Entry) -> str:
-    if not (gap := entry.standing.score_against_best):
+    """Against the fastest row, on the samples that both scored."""
+    if not (gap := entry.standing.score_against_best) or not gap.interval:
         return ""
-    span = (
-        " ({:+.2f} to {:+.2f}{})".format(*gap.interval, ", noise" * bool(gap.is_noise))
-        if gap.interval
-        else ""
-    )
-    return (
-        "the same as the fastest's" if gap.interval == (0, 0) else f"{gap.value:+.2f} on the fastest's{span}"
-    )
+    if max(map(abs, gap.interval)) < 0.005:
+        return "paired: as the fastest"
+    return "paired: {:+.2f} ({:+.2f} to {:+.2f}{})".format(gap.value, *gap.interval, ", noise" * bool(gap.is_noise))
 
 
 def price(quote: Quote) -> str:
     return "incomplete" if quote.amount is None else f"{money(quote.amount)} {quote.currency}"
+
+
+def cheapest_by_currency(entry: Entry) -> list[Quote]:
+    return list({quote.currency: quote for quote in reversed(entry.standing.costs) if quote.amount}.values())
 
 
 def terms(quote: Quote) -> str:
@@ -119,7 +119,7 @@ def terms(quote: Quote) -> str:
     rate = f"{money(offer.price_per_hour)} {offer.currency or ''}".strip() if offer.price_per_hour else ""
     rate += f" per {offer.unit}" if rate and offer.unit else ""
     rate += f" \xd7 {offer.count}" if offer.unit == "accelerator-hour" and offer.count else ""
-    minimum = f"minimum {offer.minimum_s / 3600:g} h" if offer.minimum_s else ""
+    minimum = f"minimum {offer.minimum_s / HOUR_S:g} h" if offer.minimum_s else ""
     return ", ".join(filter(None, (offer.seller, rate, minimum, offer.date)))
 
 
@@ -170,6 +170,8 @@ def footnotes(table: Table) -> list[str]:
         )
     if any(entry.standing.rank and not entry.standing.interval for entry in table.entries):
         found.append("A figure with no range is published or rests on few samples: a small gap may be noise.")
+    if any(entry.standing.score_against_best for entry in table.entries):
+        found.append("A paired score is the difference from the fastest row, on the samples that both scored.")
     if any(row.audio_s_per_s for row in listed):
         found.append(
             "MLPerf's audio rates are derived from logged clips/s, at the set's mean of 24.05 s a clip."
@@ -192,20 +194,28 @@ def answers(table: Table, group: Group) -> list[Answer]:
     if gap.is_noise:
         detail = f"A tie with {second.row.name}: the gap is within noise."
     else:
-        detail = f"The next, {second.row.name}, takes {ratio(gap.value)} as long{_bracket(gap.interval)}."
-    fastest = Answer("Fastest", best.row.name, f"{speed(best)} {table.metric.label.lower()}", detail)
+        detail = f"The next, {second.row.name}, takes {_excess(gap.value, gap.interval)} longer."
+    pace = f"{speed(best)} {table.metric.label.lower()}"
+    if table.metric.name == "samples_per_s":
+        pace = f"{figure((best.standing.value or 0) * HOUR_S)} {OUTPUTS[table.workload]} an hour"
+    elif table.metric.name == "audio_s_per_s":
+        pace = f"{figure(best.standing.value)} hours of audio an hour"
+    fastest = Answer("Fastest", best.row.name, pace, detail)
     return [fastest, *_cheapest(group, table.metric), *_most_frugal(group)]
 
 
-def _bracket(interval: tuple[float, float] | None) -> str:
-    return " ({:.2f} to {:.2f})".format(*interval) if interval else ""
+def _excess(times: float, interval: tuple[float, float] | None) -> str:
+    def percent(value: float) -> str:
+        return f"{value - 1:,.{1 if times < 1.1 else 0}%}"
+
+    return percent(times) + (f" ({' to '.join(map(percent, interval))})" if interval else "")
 
 
 def _cheapest(group: Group, metric: Metric) -> Iterator[Answer]:
     """One answer for each currency: genbench knows no exchange rates."""
     by_currency: dict[str | None, list[tuple[float, Quote, Row]]] = {}
     for entry in group.entries:
-        for quote in {one.currency: one for one in reversed(entry.standing.costs) if one.amount}.values():
+        for quote in cheapest_by_currency(entry):
             by_currency.setdefault(quote.currency, []).append((quote.amount or 0, quote, entry.row))
     for currency, priced in by_currency.items():
         if len(priced) < 2:
@@ -218,7 +228,7 @@ def _cheapest(group: Group, metric: Metric) -> Iterator[Answer]:
                 times.interval[0] * more / least / times.value,
                 times.interval[1] * more / least / times.value,
             )
-        detail = f"The next, {other.name}, costs {ratio(more / least)} as much{_bracket(span)}."
+        detail = f"The next, {other.name}, costs {_excess(more / least, span)} more."
         if span and span[0] <= 1:
             detail = f"A tie with {other.name}: the gap is within noise."
         among = f" of the {len(priced)} priced in {currency}" if len(priced) < len(group.entries) else ""

@@ -1,9 +1,15 @@
 """Systems are where samples execute: this process, several ranks, or a server."""
 
+from pkgutil import resolve_name
+
 from genbench.systems.base import System
-from genbench.systems.local import LocalSystem
 from genbench.workloads.base import Workload
 
 
 def create(workload: Workload) -> System:
-    return LocalSystem(workload)
+    settings = workload.settings
+    if settings.endpoint:
+        return resolve_name("genbench.systems.endpoint:EndpointSystem")(workload)
+    if settings.workers * settings.ranks > 1:
+        return resolve_name("genbench.systems.ranks:RankSystem")(workload)
+    return resolve_name("genbench.systems.local:LocalSystem")(workload)

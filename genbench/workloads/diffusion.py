@@ -73,6 +73,12 @@ class Diffusion(Workload):
     def inputs(self, source: str, pack: bool = False) -> InputSet:
         return prompts.load(source)
 
+    def check(self) -> None:
+        if self.settings.engine == "fast":
+            from genbench.workloads.fast_diffusion import choice
+
+            choice.check(self.settings)
+
     def prepare(self) -> dict[str, AssetRecord]:
         kind = self.model.config("model_index.json").get("_class_name")
         if kind != self.pipeline_name:
@@ -132,11 +138,18 @@ class Diffusion(Workload):
         offload = self.settings.offload
         home = placement.device if offload == "none" else torch.device("cpu")
         pipeline = self.pipeline(home, TORCH_DTYPES[self.settings.dtype])
+        kind = PipelineEngine
+        if self.settings.engine == "fast":
+            kind = resolve_name("genbench.workloads.fast_diffusion.engine:FastEngine")
+        engine = kind(self, pipeline, placement)  # first: offloading wraps whatever layers it finds
+        if placement.group is not None:
+            resolve_name("genbench.workloads.parallel:share")(engine, placement.group)
         if offload == "model":
             pipeline.enable_model_cpu_offload(device=placement.device)
         elif offload == "layers":
             pipeline.enable_sequential_cpu_offload(device=placement.device)
-        return PipelineEngine(self, pipeline, placement)
+        engine.start()
+        return engine
 
     def stock(self, samples: Sequence[Sample]) -> Iterator[np.ndarray]:
         pipeline = self.pipeline(torch.device("cpu"), torch.float32)
@@ -198,11 +211,18 @@ class PipelineEngine(BatchEngine):
     def _count(self, name: str, network: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.rows[name] += len(args[0] if args else kwargs["hidden_states"])
 
+    def start(self) -> None:
+        """The last of loading, once the networks are where they will run."""
+
+    def arguments(self, texts: list[str]) -> dict[str, Any]:
+        return self.workload.arguments(self.pipeline, texts, self.latent.repeat_interleave(len(texts), dim=0))
+
+    def passes(self, samples: int) -> dict[str, int]:
+        return {name: rows // samples for name, rows in self.rows.items()}
+
     def call(self, texts: list[str]) -> torch.Tensor:
         """Pixels from 0 to 1 on the device, with channels before height and width."""
-        latent = self.latent.repeat_interleave(len(texts), dim=0)
-        arguments = self.workload.arguments(self.pipeline, texts, latent)
-        return self.pipeline(**arguments, output_type="pt", return_dict=False)[0]
+        return self.pipeline(**self.arguments(texts), output_type="pt", return_dict=False)[0]
 
     def generate(self, batch: Sequence[Request]) -> list[Output]:
         self.timesteps.clear()
@@ -213,7 +233,7 @@ class PipelineEngine(BatchEngine):
         stages["denoising"] -= sum(seconds for stage, seconds in stages.items() if stage != "denoising")
         work = Work(
             timesteps=[round(timestep) for timestep in torch.stack(self.timesteps).tolist()],
-            passes={name: rows // len(batch) for name, rows in self.rows.items()},
+            passes=self.passes(len(batch)),
         )
         outputs = []
         for one in pixels:

@@ -104,6 +104,18 @@ def test_the_seeded_weights_tell_frames_and_variants_apart(both):
     assert any(found["reference", clip]["captions"] != found["endpoints", clip]["captions"] for clip in CLIPS)
 
 
+def test_the_official_scorer_does_not_read_overflowing_flow_as_stillness(dimensions, tmp_path, monkeypatch):
+    ((name, path),) = official.layout([DYNAMIC]).items()
+    overflow = {"module.update_block.flow_head.conv2.bias": torch.full((2,), 3e38)}
+    torch.save(torch.load(path) | overflow, tmp_path / "raft.pth")
+    monkeypatch.setattr(official, "layout", lambda _: {name: tmp_path / "raft.pth"})
+    outputs = [
+        (clips.sample(0, (DYNAMIC,)), clips.write(tmp_path / "0.mp4", width=128, height=128, length=5))
+    ]
+    ((_, result),) = VBenchChecker(scorer="official").measure(outputs, "cpu")
+    assert "0.mp4 cannot be scored: the judge of dynamic_degree gave non-finite flow" in str(result)
+
+
 def test_two_ranks_score_the_last_frame_alone(dimensions, videos, tmp_path):
     outputs = [(clips.sample(index, (STYLE,)), path) for index, path in enumerate(videos)]
     official.stage(tmp_path, outputs, official.layout([STYLE]))

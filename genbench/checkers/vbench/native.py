@@ -1,17 +1,24 @@
 """The native scorer: each video is decoded once and measured in this process."""
 
-import functools
 import importlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from genbench.checkers.vbench import metrics, videos
-from genbench.checkers.vbench.definitions import DIMENSIONS, NETWORKS, Judges, Variant, dimensions_of
+from genbench.checkers.vbench.definitions import (
+    DIMENSIONS,
+    DYNAMIC,
+    NETWORKS,
+    SCENE,
+    SMOOTHNESS,
+    Judges,
+    Variant,
+    dimensions_of,
+)
 from genbench.errors import BrokenOutput
-from genbench.media import Video
 from genbench.records import AssetRecord, Measurement, Sample
 
 
@@ -25,30 +32,29 @@ def prepare(dimensions: Collection[str], judges: Judges, variant: Variant) -> di
 def measure(
     outputs: Sequence[tuple[Sample, Path]], judges: Judges, variant: Variant, fps: int, device: str
 ) -> Iterator[tuple[int, Measurement | BrokenOutput]]:
-    @functools.cache
-    def load(network: str) -> Any:
-        return importlib.import_module(judges.module).load(network, device)
+    loaded: dict[str, Any] = {}
+
+    def measure_one(sample: Sample, path: Path) -> Measurement:
+        video = videos.read(path, dimensions_of(sample), fps, judges.smallest_side)
+        case = metrics.Case(sample, video, variant, device)
+        measurement: Measurement = {"frames": len(video.frames)}
+        for dimension in dimensions_of(sample):
+            if dimension in (SMOOTHNESS, DYNAMIC) and case.pairs_per_batch == 1:
+                # AMT takes 3 GB at 720p and Tag2Text holds 1.5. None of MLPerf's prompts needs both.
+                loaded.pop(NETWORKS[SCENE], None)
+            if (network := NETWORKS[dimension]) not in loaded:
+                loaded[network] = importlib.import_module(judges.module).load(network, device)
+            try:
+                with torch.inference_mode():
+                    measurement |= metrics.METRICS[dimension](case, loaded[network])
+            except FloatingPointError:
+                raise videos.not_finite(path, dimension) from None
+        return measurement
 
     for sample, path in outputs:
         result: Measurement | BrokenOutput
         try:
-            video = videos.read(path, dimensions_of(sample), fps, judges.smallest_side)
-            result = _measure_one(sample, path, video, variant, load, device)
+            result = measure_one(sample, path)
         except BrokenOutput as error:
             result = BrokenOutput(str(error))  # without the traceback, which holds the frames
         yield sample.index, result
-
-
-def _measure_one(
-    sample: Sample, path: Path, video: Video, variant: Variant, load: Callable[[str], Any], device: str
-) -> Measurement:
-    case = metrics.Case(sample, video, variant, device)
-    measurement: Measurement = {"frames": len(video.frames)}
-    for dimension in dimensions_of(sample):
-        judge = load(NETWORKS[dimension])
-        try:
-            with torch.inference_mode():
-                measurement |= metrics.METRICS[dimension](case, judge)
-        except FloatingPointError:
-            raise videos.not_finite(path, dimension) from None
-    return measurement

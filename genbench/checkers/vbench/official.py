@@ -78,10 +78,9 @@ def layout(dimensions: Collection[str]) -> dict[str, Path]:
     """The verified files that VBench will look for, by their paths in its working folder."""
     files = {}
     for network in {NETWORKS[name] for name in dimensions}:
-        if network == "clip":  # only ever read from a file with OpenAI's checksum
-            files["clip_model/ViT-B-32.pt"] = clip_model._fetch(
-                clip_model.spec("mlperf").checkpoint or clip_model.VIT_B_32
-            ).path
+        if network == "clip":
+            if archive := clip_model.spec("mlperf").checkpoint:  # pinned, so VBench may run it as TorchScript
+                files["clip_model/ViT-B-32.pt"] = clip_model.fetch(archive).path
             continue
         row = published.NETWORKS[network]
         tensors = _tensors_only(published.fetch(network)[1][0], WRAPPERS.get(network))

@@ -51,7 +51,9 @@ def load(network: str, device: str) -> Any:
         return clip_model.load("mlperf", device)
     module, (checkpoint, *_) = fetch(network)
     state = NETWORKS[network].convert(weights.load_state(checkpoint.path))
-    return weights.load_into(module, state, checkpoint.path).to(device)
+    # Assigned, not copied: the file is mapped, so the weights are in memory once. `fetch` saw that they fit.
+    module.load_state_dict(state, strict=False, assign=True)
+    return module.eval().requires_grad_(False).to(device, torch.float32)
 
 
 def fetch(network: str) -> tuple[torch.nn.Module, list[assets.Fetched]]:
@@ -59,7 +61,7 @@ def fetch(network: str) -> tuple[torch.nn.Module, list[assets.Fetched]]:
     row = NETWORKS[network]
     others = [checkpoints.fetch(asset) for asset in row.needs]
     with no_init_weights():
-        module = row.build(*(file.path for file in others)).float()
+        module = row.build(*(file.path for file in others))
     checkpoint = checkpoints.fetch(
         row.checkpoint, lambda path: weights.check_state(module, row.convert(weights.load_state(path)), path)
     )

@@ -56,7 +56,7 @@ class Linear(nn.Module):
         y = torch.ops.onednn.qlinear_pointwise.default(
             whole, 1.0, ZERO, self.packed, self.steps, self.zeros, None, 1.0, 0, torch.float32, "none", [], ""
         )
-        return torch.addcmul(self.bias, y, step, out=y).to(x.dtype)
+        return torch.addcmul(self.bias, y, step, out=y).type_as(x)
 
 
 def _weighted_sums(table: Tensor, indices: Tensor, offsets: Tensor, weights: Tensor) -> Tensor:
@@ -89,7 +89,7 @@ class SmallLinear(nn.Module):
         rows, inputs = x.shape
         weights = torch.cat([x.float()] * self.strips, 1).view(-1)
         y = _weighted_sums(self.packed, *_strip_bags(rows, self.strips, inputs), weights)
-        return torch.addcmul(self.bias, y.view(rows, -1), self.scales).to(x.dtype)
+        return torch.addcmul(self.bias, y.view(rows, -1), self.scales).type_as(x)
 
 
 def for_rows(rows: int, weight: Tensor, bias: Tensor) -> nn.Module:
@@ -133,4 +133,4 @@ class AudioCache:
     def attend(self, layer: int, queries: Tensor) -> Tensor:
         scaled = queries.float().view(-1, self.width) * self.width**-0.5
         weights = self.keys[layer].multiply(scaled, self.counting).softmax(1)
-        return self.values[layer].multiply(weights, self.counting).view_as(queries).to(queries.dtype)
+        return self.values[layer].multiply(weights, self.counting).view_as(queries).type_as(queries)

@@ -58,7 +58,7 @@ class _Block(nn.Module):
         self.widen, self.narrow = _joined(make, block.mlp[0]), _joined(make, block.mlp[2])
 
     def mlp(self, x: Tensor) -> Tensor:
-        return self.narrow(torch.ops.aten.gelu_(self.widen(self.mlp_norm(x)))).add_(x)
+        return self.narrow(torch.ops.aten.gelu_.default(self.widen(self.mlp_norm(x)))).add_(x)
 
 
 class EncoderBlock(_Block):
