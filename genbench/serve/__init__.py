@@ -1,0 +1,1 @@
+"""genbench's own engines behind OpenAI-style HTTP routes."""
