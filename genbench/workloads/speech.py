@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from whisper.audio import N_SAMPLES, SAMPLE_RATE
-from whisper.decoding import DecodingOptions, DecodingTask
+from whisper.decoding import DecodingTask
 from whisper.model import Whisper
 from whisper.tokenizer import LANGUAGES
 
@@ -125,13 +125,7 @@ class WhisperEngine(BatchEngine):
         self.dtype = TORCH_DTYPES[settings.dtype]
         self.batch_size = settings.batch_size
         self.watch = Stopwatch(placement.device)
-        self.options = DecodingOptions(  # greedy, and like MLPerf's reference it suppresses no token
-            language=settings.generation.language,
-            sample_len=settings.generation.max_tokens,
-            without_timestamps=True,
-            suppress_tokens=None,
-            suppress_blank=False,
-        )
+        self.options = whisper_model.decoding(settings.generation)
 
     @torch.inference_mode()
     def generate(self, batch: Sequence[Request]) -> list[Output]:

@@ -8,10 +8,11 @@ import torch
 from accelerate import init_empty_weights
 from safetensors.torch import load_file
 from whisper.audio import log_mel_spectrogram, pad_or_trim
+from whisper.decoding import DecodingOptions
 from whisper.model import LayerNorm, ModelDimensions, Whisper
 
 from genbench.errors import InputError
-from genbench.records import Work
+from genbench.records import Generation, Work
 from genbench.workloads.base import Output
 from genbench.workloads.models import Model
 
@@ -80,6 +81,17 @@ def load(model: Model, device: torch.device, dtype: torch.dtype) -> Whisper:
             f"{model.folder} does not match its config.json ({detail}). Fetch it again."
         ) from error
     return network.to(device).eval().requires_grad_(False)
+
+
+def decoding(generation: Generation) -> DecodingOptions:
+    """Greedy, without timestamps."""
+    return DecodingOptions(
+        language=generation.language,
+        sample_len=generation.max_tokens,
+        without_timestamps=True,
+        suppress_tokens="-1" if generation.suppress_non_speech else None,
+        suppress_blank=bool(generation.suppress_non_speech),
+    )
 
 
 def log_mel(wave: np.ndarray, mels: int, device: torch.device) -> torch.Tensor:

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 from whisper.audio import N_FRAMES
+from whisper.decoding import DecodingTask
 from whisper.model import Whisper
-from whisper.tokenizer import get_tokenizer
 
 from genbench.records import Settings
 from genbench.workloads import whisper_model
 from genbench.workloads.base import Output, Request, Stopwatch, Take
 from genbench.workloads.fast_whisper import int8
-from genbench.workloads.fast_whisper.network import NOT_A_NUMBER, Decoder, Encoder, Linear
+from genbench.workloads.fast_whisper.network import NOT_A_NUMBER, Decoder, Encoder, Greedy, Linear
 from genbench.workloads.switches import Switches
 
 T = TypeVar("T")
@@ -48,22 +48,16 @@ class FastWhisper:
         self.capacity = settings.batch_size
         self.refill = "refill" in switches.active
         self.watch = Stopwatch(self.device)
-        self.tokenizer = get_tokenizer(
-            network.is_multilingual,
-            num_languages=network.num_languages,
-            language=settings.generation.language,
-            task="transcribe",
-        )
-        self.prompt = self.tokenizer.sot_sequence_including_notimestamps
-        context = network.dims.n_text_ctx
-        self.max_tokens = settings.generation.max_tokens or context // 2
-        self.length = min(len(self.prompt) + self.max_tokens - 1, context)  # the last token is never read
+        task = DecodingTask(network, whisper_model.decoding(settings.generation))
+        self.tokenizer, self.prompt = task.tokenizer, task.initial_tokens
+        self.length = min(len(self.prompt) + task.sample_len - 1, task.n_ctx)  # the last token is never read
 
         self.encoder = Encoder(network, int8.Linear if "int8-encoder" in switches.active else Linear)
         self.decoder = Decoder(
             network,
             self.capacity,
             self.length,
+            Greedy(task),
             int8_weights="int8-decoder" in switches.active,
             int8_cache="int8-cache" in switches.active,
         )

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from whisper.decoding import DecodingTask
 from whisper.model import ResidualAttentionBlock, Whisper
 
 from genbench.workloads.fast_whisper import int8
@@ -142,11 +143,34 @@ class DecoderBlock(_Block):
         return self.mlp(self.cross_out(listen(self.cross_query(self.cross_norm(x)))).add_(x))
 
 
+class Greedy:
+    """Picks the likeliest token that openai-whisper's own filters would let through."""
+
+    def __init__(self, task: DecodingTask) -> None:
+        def barred(length: int) -> Tensor:
+            scores = torch.zeros(1, task.model.dims.n_vocab)
+            for rule in task.logit_filters:
+                rule.apply(scores, torch.zeros(1, length))
+            return scores[0].isinf().to(task.model.device)
+
+        first, later = barred(task.sample_begin), barred(task.sample_begin + 1)
+        self.never, self.not_first = later.nonzero()[:, 0], (first & ~later).nonzero()[:, 0]
+        self.prompt_end = task.sample_begin - 1
+
+    def __call__(self, scores: Tensor, positions: Tensor) -> Tensor:
+        if len(self.never):
+            scores.index_fill_(1, self.never, -torch.inf)
+        if len(self.not_first):
+            first = positions[:, None] == self.prompt_end
+            scores[:, self.not_first] = scores[:, self.not_first].masked_fill(first, -torch.inf)
+        return torch.where(scores.amax(1).isfinite(), _argmax(scores), NOT_A_NUMBER)
+
+
 class Decoder:
     """Advances the first rows of its caches by one token, each from a position of its own."""
 
     def __init__(
-        self, network: Whisper, rows: int, length: int, int8_weights: bool, int8_cache: bool
+        self, network: Whisper, rows: int, length: int, choose: Greedy, int8_weights: bool, int8_cache: bool
     ) -> None:
         decoder, dims = network.decoder, network.dims
         self.embedding = decoder.token_embedding.weight
@@ -154,6 +178,7 @@ class Decoder:
         make = partial(int8.for_rows, rows) if int8_weights else Linear
         self.blocks = [DecoderBlock(block, make) for block in decoder.blocks]
         self.score = (_int8_scores if int8_weights else _scores)(decoder.ln, self.embedding)
+        self.choose = choose
         self.length = length + -length % ALIGNMENT
         self.counting = torch.arange(self.length, device=self.embedding.device)
         width = dims.n_text_state // dims.n_text_head
@@ -179,8 +204,7 @@ class Decoder:
         mask = x.new_zeros(ahead.shape).masked_fill_(ahead, -torch.inf)
         for layer, block in enumerate(self.blocks):
             x = block(x, text[layer], places, mask, partial(self.audio.attend, layer))
-        scores = self.score(x)[:, : len(self.embedding)]
-        return torch.where(scores.amax(1).isfinite(), _argmax(scores), NOT_A_NUMBER)
+        return self.choose(self.score(x)[:, : len(self.embedding)], positions)
 
 
 def _argmax(scores: Tensor) -> Tensor:
