@@ -49,17 +49,24 @@ def problems(folder: RunFolder) -> list[str]:
     )
 
 
+def performance(folder: RunFolder) -> Performance:
+    """The last timing's figures alone."""
+    timed = timed_lines(folder, history := folder.history())
+    return (
+        _performance(folder, history, timed, timing_is_complete(folder, history)) if timed else Performance()
+    )
+
+
 def result(folder: RunFolder) -> Result:
     run, history, scores, kept = folder.run, folder.history(), folder.scores(), folder.kept()
-    timed = timed_lines(folder, history)
+    timed, figures = timed_lines(folder, history), performance(folder)
     timing_done = timing_is_complete(folder, history)
-    performance = _performance(folder, history, timed, timing_done) if timed else Performance()
     accuracy = _accuracy(folder, scores) if scores else Accuracy()
     checks = [gate.outputs(problems(folder) + (scores.problems if scores else []))]
     if scores and not scores.problems:
         checks += _quality_checks(folder, scores, accuracy)
     if timing_done and run.traffic.latency_bound_s:
-        checks.append(gate.latency(performance.latency_s.p99 or 0, run.traffic.latency_bound_s))
+        checks.append(gate.latency(figures.latency_s.p99 or 0, run.traffic.latency_bound_s))
     judged = (
         not run.scored or run.score_later or (scores is not None and set(run.scored) <= set(scores.samples))
     )
@@ -73,9 +80,9 @@ def result(folder: RunFolder) -> Result:
         reasons = [check.detail for check in shown if check.status == wanted] or [_why_ungated(run, scores)]
     deviations = run.deviations + _scoring_deviations(run, scores)
     closed = all(deviation.closed for deviation in deviations)
-    long_enough = bool(performance.loadgen_valid) and (performance.duration_s or 0) >= OFFICIAL_DURATION_S
+    long_enough = bool(figures.loadgen_valid) and (figures.duration_s or 0) >= OFFICIAL_DURATION_S
     if timed:
-        performance = performance.model_copy(update={"standing": STANDING[verdict]})
+        figures = figures.model_copy(update={"standing": STANDING[verdict]})
     return Result(
         workload=run.settings.workload,
         profile=run.profile.name,
@@ -84,11 +91,11 @@ def result(folder: RunFolder) -> Result:
         verdict=verdict,
         reasons=reasons,
         checks=checks,
-        warnings=_warnings(run, history, timed, kept, performance, checks),
+        warnings=_warnings(run, history, timed, kept, figures, checks),
         mlperf_comparable=verdict == "pass" and closed and long_enough,
         division="closed" if closed else "open",
         deviations=[deviation.text for deviation in deviations],
-        performance=performance,
+        performance=figures,
         accuracy=accuracy,
         work=next((line.work for line in [*timed, *kept.values()]), Work()),
         setup=_setup(run, history),

@@ -1,21 +1,57 @@
-"""Reads the detail log that LoadGen writes, without LoadGen."""
+"""Reads the logs that LoadGen writes, without LoadGen."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 DETAIL = "mlperf_log_detail.txt"
+SUMMARY = "mlperf_log_summary.txt"
+ACCURACY = "mlperf_log_accuracy.json"
+USER_CONF = "user.conf"
 PREFIX = ":::MLLOG "
 
 
-def read(folder: Path) -> dict[str, Any]:
-    """Each key's last value. A line that was cut short is passed over."""
-    values = {}
+def _entries(folder: Path) -> Iterator[dict[str, Any]]:
+    """A line that was cut short is passed over."""
     with (folder / DETAIL).open(encoding="utf-8", errors="replace") as file:
         for line in file:
             try:
                 entry = json.loads(line.removeprefix(PREFIX), strict=False)
-                values[entry["key"]] = entry["value"]
-            except (ValueError, KeyError, TypeError):
+            except ValueError:
                 continue
-    return values
+            if isinstance(entry, dict) and isinstance(entry.get("key"), str) and "value" in entry:
+                yield entry
+
+
+def read(folder: Path) -> dict[str, Any]:
+    """Each key's last value in the detail log."""
+    return {entry["key"]: entry["value"] for entry in _entries(folder)}
+
+
+def errors(folder: Path) -> list[str]:
+    found = (str(entry["value"]) for entry in _entries(folder) if entry.get("metadata", {}).get("is_error"))
+    return list(dict.fromkeys(found))
+
+
+def why_invalid(log: dict[str, Any]) -> str | None:
+    """In LoadGen's opinion, of a timed test."""
+    if log.get("result_validity") == "VALID":
+        return None
+    faults = {
+        "result_min_duration_met": "it ended too soon",
+        "result_min_queries_met": "it had too few queries",
+        "result_perf_constraints_met": "it missed the latency bound",
+        "early_stopping_met": "it had too few queries to bound its tail latency",
+    }
+    return next((words for key, words in faults.items() if log.get(key) is False), f"see {SUMMARY}")
+
+
+def responses(folder: Path) -> list[tuple[int, str]]:
+    """Each logged response: the sample's place in the pool and its output's sha256. ValueError if damaged."""
+    try:
+        return [
+            (int(one["qsl_idx"]), one["data"].lower()) for one in json.loads((folder / ACCURACY).read_bytes())
+        ]
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{ACCURACY} is not a list of responses") from error

@@ -22,6 +22,7 @@ R = TypeVar("R", bound=Record)
 LOCK = ".lock"
 SCRATCH = ".partial"
 RESERVE = ".reserve"
+SEALS = "samples.sha256"  # beside LoadGen's logs: a digest of each timed line, written when the timing ends
 RESERVE_BYTES = 1 << 20  # given up on a full disk, so that the reason for stopping can still be written
 
 
@@ -189,6 +190,20 @@ class RunFolder:
         if digest(self.output(line)) != line.sha256:
             return f"outputs/{line.file} is not the file that the run made"
         return None
+
+
+def seal(line: Finished) -> str:
+    """A digest of all that a timed line adds to the figures."""
+    fields = [
+        line.index,
+        line.query,
+        line.issued_s,
+        line.latency_s,
+        line.tokens,
+        line.raw_sha256,
+        line.problem,
+    ]
+    return hashlib.sha256(json.dumps(fields).encode()).hexdigest()
 
 
 def outputs_digest(kept: Mapping[int, Finished]) -> str:

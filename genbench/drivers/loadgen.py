@@ -18,7 +18,7 @@ import mlperf_loadgen as lg
 import numpy as np
 
 from genbench import loadgen_log, threads
-from genbench.drivers.settings import Test, log_settings, test_settings
+from genbench.drivers.settings import Test, audit_config, log_settings, test_settings
 from genbench.errors import RunError
 from genbench.records import Sample
 from genbench.systems.base import Job, System, stuck
@@ -34,6 +34,7 @@ class Completed:
     query: int
     issued_s: float
     latency_s: float
+    logged: bool = False  # whether LoadGen put the response in its accuracy log
 
 
 class Library(Protocol):
@@ -73,18 +74,21 @@ def drive(system: System, library: Library, test: Test, sink: Sink, timeout_s: f
         exchange.abort(error)
         wait([thread], WIND_DOWN_S)
         raise
-    if not test.accuracy and not _whole(test):
+    if not _whole(test):
         raise RunError(f"LoadGen could not write its logs in {test.logs}. Free some disk space.")
 
 
 def _whole(test: Test) -> bool:
     """LoadGen says nothing when a write fails."""
     try:
-        summary = (test.logs / "mlperf_log_summary.txt").read_text(errors="replace")
+        summary = (test.logs / loadgen_log.SUMMARY).read_text(errors="replace")
         figures = loadgen_log.read(test.logs)
-    except OSError:
+        loadgen_log.responses(test.logs)
+    except (OSError, ValueError):
         return False
-    return "encountered" in summary[-200:] and "result_99.90_percentile_latency_ns" in figures
+    return "encountered" in summary[-200:] and (
+        test.accuracy or "result_99.90_percentile_latency_ns" in figures
+    )
 
 
 class _Exchange:
@@ -110,11 +114,10 @@ class _Exchange:
 
     def run(self) -> None:
         count = len(self.library.samples)
+        settings, audit = test_settings(self.test, count), audit_config(self.test)
         sut = lg.ConstructSUT(self.issue, lambda: None)
         qsl = lg.ConstructQSL(count, count, self.load, lambda places: self.requests.clear())
-        # An empty audit path: LoadGen would otherwise obey an audit.config in the working directory.
-        audit = str(self.test.audit or "")
-        lg.StartTestWithLogSettings(sut, qsl, test_settings(self.test, count), log_settings(self.test), audit)
+        lg.StartTestWithLogSettings(sut, qsl, settings, log_settings(self.test), audit)
         lg.DestroyQSL(qsl)
         lg.DestroySUT(sut)
         with self.changed:
@@ -189,8 +192,10 @@ class _Exchange:
                     return
                 self.open.remove(key)
             self.last_sign = now = time.perf_counter()
-            _complete(key, end)
-            completed = Completed(sample, end, query, issued - (self.first_issue or issued), now - issued)
+            logged = _complete(key, end)
+            completed = Completed(
+                sample, end, query, issued - (self.first_issue or issued), now - issued, logged
+            )
             if not self.test.closed_loop:
                 self.sink.put(completed)
             with self.changed:
@@ -203,10 +208,11 @@ class _Exchange:
             self.abort(error)
 
 
-def _complete(key: int, output: Output) -> None:
+def _complete(key: int, output: Output) -> bool:
     """The response is the whole output. Where LoadGen would log it, it logs the output's sha256 instead.
 
     It calls `shorten` after it has stopped the sample's clock. One raw video would take 448 MB of hex.
+    Returns whether the response was logged.
     """
     raw = output.raw()
     digest = np.zeros(32, np.uint8)
@@ -218,6 +224,7 @@ def _complete(key: int, output: Output) -> None:
     lg.QuerySamplesComplete(
         [lg.QuerySampleResponse(key, raw.ctypes.data, raw.size, output.tokens or 0)], shorten
     )
+    return bool(digest.any())
 
 
 def _complete_empty(keys: list[int]) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import cycle, islice
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from genbench import progress, systems
 from genbench.drivers.loadgen import Completed, Sink, drive
-from genbench.drivers.settings import Test
+from genbench.drivers.settings import Test, expected_samples
 from genbench.records import Sample, Startup, Traffic
 from genbench.systems.base import System, complete
 from genbench.workloads.base import Output, Request, Workload
@@ -91,6 +91,10 @@ class Bench:
                 rate = count / (time.perf_counter() - began)
         return rate
 
+    def expected_samples(self, count: int, traffic: Traffic, rate: float) -> int:
+        """How many a timed test will issue from a pool of `count`."""
+        return expected_samples(Test(traffic, self.workload.loadgen_name, Path(), rate=rate), count)
+
     def test(
         self,
         samples: Sequence[Sample],
@@ -99,7 +103,7 @@ class Bench:
         sink: Sink,
         accuracy: bool = False,
         rate: float = 1.0,
-        audit: Path | None = None,
+        audit: Mapping[str, int] | None = None,
     ) -> None:
         test = Test(traffic, self.workload.loadgen_name, logs, accuracy, self.counts_tokens, rate, audit)
         drive(self.system, _Library(self.workload, samples), test, sink, self.timeout_s)

@@ -6,25 +6,24 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import closing, suppress
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from genbench import derive, loadgen_log, machine, progress
 from genbench.assets import digest
 from genbench.errors import GenbenchError, Interrupted
-from genbench.records import Attempt, Timing
+from genbench.records import Attempt, Sample, Timing
 from genbench.run import bench as benches
 from genbench.run import rates, scoring
 from genbench.run.bench import Bench
 from genbench.run.plan import now
 from genbench.run.writer import TooManyBroken, Writer
-from genbench.store import RunFolder
+from genbench.store import SEALS, RunFolder, seal, write_whole
 from genbench.workloads.base import Workload
 
 log = logging.getLogger(__name__)
 
-SERVER_RETRIES = 3  # when the timed pass misses at the rate that the search found, each tries 10% lower
+RETRIES = 3  # of a timing that went wrong only for the rate that LoadGen was given
 
 
 def execute(folder: RunFolder, workload: Workload, timeout_s: float | None) -> None:
@@ -67,27 +66,29 @@ def _lacking(folder: RunFolder) -> list[int]:
     ]
 
 
+def timed_pool(folder: RunFolder) -> list[Sample]:
+    """MLPerf's seeds draw from the set in its own order."""
+    run = folder.run
+    return [
+        folder.samples[index] for index in (sorted(run.timed) if run.traffic.rules == "mlperf" else run.timed)
+    ]
+
+
 def _time(folder: RunFolder, bench: Bench) -> None:
-    traffic = folder.run.traffic
     rate = rates.choose(folder, bench)
-    searched = traffic.scenario == "server" and not traffic.target_qps
-    for _ in range(1 + (SERVER_RETRIES if searched else 0)):
-        _time_once(folder, bench, rate)
-        latency = derive.result(folder).performance.latency_s if searched else None
-        if not latency or (latency.p99 or 0) <= (traffic.latency_bound_s or 0) or derive.problems(folder):
+    _time_once(folder, bench, rate)
+    for _ in range(RETRIES):
+        if (better := rates.second_try(folder, rate)) is None:
             return
-        if (latency.p50 or 0) > (traffic.latency_bound_s or 0):
-            return
-        rate *= 0.9
+        _time_once(folder, bench, rate := better)
 
 
 def _time_once(folder: RunFolder, bench: Bench, rate: float) -> None:
     run, history = folder.run, folder.history()
     official, number = run.traffic.rules == "mlperf", len(history.timings)
-    count = rates.official_samples(folder, rate) if official else len(run.timed)
+    count = bench.expected_samples(len(run.timed), run.traffic, rate)
     if official:
-        hours = (timedelta(seconds=round(samples / rate)) for samples in (count, len(run.scored)))
-        log.info("Under MLPerf's rules the timed run will take about %s, and the accuracy run %s.", *hours)
+        _announce(count, len(run.scored), rate)
     timing = Timing(
         attempt=len(history.attempts) - 1, target_qps=rate if run.traffic.scenario == "server" else None
     )
@@ -99,16 +100,16 @@ def _time_once(folder: RunFolder, bench: Bench, rate: float) -> None:
         began.append(time.time())
         bench.system.begin_timing()
 
-    # MLPerf's seeds draw from the set in its own order.
-    samples = [folder.samples[index] for index in (sorted(run.timed) if official else run.timed)]
     with (
         progress.task("Timing", count) as advance,
         closing(Writer(folder, bench.workload, advance, number, keep=not official, begin=begin)) as writer,
     ):
-        bench.test(samples, run.traffic, logs, writer, rate=rate)
+        bench.test(timed_pool(folder), run.traffic, logs, writer, rate=rate)
         ended, usage = time.time(), bench.system.end_timing()
     with suppress(TooManyBroken):
         writer.check()
+    seals = "".join(f"{seal(line)}\n" for line in derive.timed_lines(folder, folder.history()))
+    write_whole(logs / SEALS, lambda scratch: scratch.write_text(seals))
     _amend(
         folder,
         "timings",
@@ -121,13 +122,23 @@ def _time_once(folder: RunFolder, bench: Bench, rate: float) -> None:
     )
 
 
+def _announce(timed: int, scored: int, rate: float) -> None:
+    parts = [f"{rates.in_words(timed / rate)} to time about {timed:,} samples"]
+    if scored:
+        parts.append(
+            f"{rates.in_words(scored / rate)} for the accuracy run of {scored:,}. Scoring comes on top"
+        )
+    total = rates.in_words((timed + scored) / rate)
+    log.info("Under MLPerf's rules this will take about %s: %s.", total, ", and ".join(parts))
+
+
 def _make_the_rest(folder: RunFolder, bench: Bench) -> None:
     if not (lacking := sorted(_lacking(folder))):
         return
-    traffic, timings = folder.run.traffic, folder.history().timings
+    traffic = folder.run.traffic
     if traffic.rules != "mlperf" and traffic.scenario != "single-stream":
         traffic = traffic.model_copy(update={"scenario": "offline"})  # the same batches, without the waiting
-    rate = (timings[-1].target_qps if timings else None) or traffic.target_qps or 1.0
+    rate = rates.of_timing(folder)
     samples, logs = [folder.samples[index] for index in lacking], _fresh_logs(folder, "accuracy")
     with (
         progress.task("Making the outputs to score", len(lacking)) as advance,

@@ -1,20 +1,16 @@
 """The rate that LoadGen is told: what to expect under MLPerf's rules, and what Server should try."""
 
 import logging
-import math
 import shutil
 
-from genbench import loadgen_log, progress
-from genbench.drivers.settings import FEWEST_QUERIES, HEADROOM
+from genbench import derive, loadgen_log, progress
 from genbench.run.bench import Bench, Discard
 from genbench.store import RunFolder
 
 log = logging.getLogger(__name__)
 
 SEARCH_TRIALS = 5  # each halves the range, so the answer is within about 3% of the system's capacity
-OFFICIAL_S = 600
-OFFICIAL_OFFLINE_SAMPLES = {"video": 248, "image": 5000, "speech": 1633}
-OFFICIAL_MULTI_STREAM_QUERIES = 662
+SERVER_BACK_OFF = 0.9  # when the timed pass misses at the rate that the search found
 
 
 def choose(folder: RunFolder, bench: Bench) -> float:
@@ -28,18 +24,36 @@ def choose(folder: RunFolder, bench: Bench) -> float:
     return _search(folder, bench, rate) if traffic.scenario == "server" else rate
 
 
-def official_samples(folder: RunFolder, rate: float) -> int:
-    """About how many samples LoadGen will issue under MLPerf's rules."""
+def second_try(folder: RunFolder, rate: float) -> float | None:
+    """The rate to time again at, if the last timing went wrong only for the rate that was chosen for it."""
     traffic = folder.run.traffic
-    fewest = {
-        "single-stream": FEWEST_QUERIES,
-        "multi-stream": OFFICIAL_MULTI_STREAM_QUERIES * traffic.samples_per_query,
-        "offline": OFFICIAL_OFFLINE_SAMPLES[folder.run.settings.workload],
-        "server": 1,
-    }[traffic.scenario]
-    return max(
-        fewest, math.ceil(OFFICIAL_S * rate * (1.1 * HEADROOM if traffic.scenario == "offline" else 1))
-    )
+    official, searched = traffic.rules == "mlperf", traffic.scenario == "server" and not traffic.target_qps
+    if not (official or searched) or derive.problems(folder):
+        return None
+    figures, bound_s = derive.performance(folder), traffic.latency_bound_s or 0
+    if searched:
+        missed = (figures.latency_s.p99 or 0) > bound_s or (official and not figures.loadgen_valid)
+        return SERVER_BACK_OFF * rate if missed and (figures.latency_s.p50 or 0) <= bound_s else None
+    if (
+        traffic.scenario == "server"
+        or loadgen_log.read(folder.logs("performance"))["result_min_duration_met"]
+    ):
+        return None
+    log.info("The system outran its calibration, so the timed run was too short to count. Timing it again.")
+    return figures.samples_per_s
+
+
+def of_timing(folder: RunFolder) -> float:
+    """The rate for a test that follows the timed one: what Server was offered, else what was measured."""
+    figures = derive.performance(folder)
+    return figures.target_qps or figures.samples_per_s or folder.run.traffic.target_qps or 1.0
+
+
+def in_words(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    if seconds < 90:
+        return f"{max(1, round(seconds))} s"
+    return f"{minutes} min" if minutes < 90 else f"{minutes // 60} h {minutes % 60} min"
 
 
 def _search(folder: RunFolder, bench: Bench, capacity: float) -> float:
@@ -48,6 +62,11 @@ def _search(folder: RunFolder, bench: Bench, capacity: float) -> float:
     traffic = run.traffic.model_copy(update={"rules": "genbench"})
     samples = [folder.samples[index] for index in run.timed[: max(run.profile.samples, 1000)]]
     low, high, rate = 0.0, capacity, capacity
+    log.info(
+        "Searching for the highest rate: up to %d trials, each of %s or more.",
+        SEARCH_TRIALS + 1,
+        in_words(len(samples) / capacity),
+    )
     for trial in range(SEARCH_TRIALS + 1):
         shutil.rmtree(logs := folder.logs(f"search-{trial + 1}"), ignore_errors=True)
         with progress.task(f"Trying {rate:.3g} queries/s", len(samples)) as advance:

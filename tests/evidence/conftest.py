@@ -1,0 +1,39 @@
+import json
+
+import pytest
+
+from genbench import derive
+from genbench.drivers import settings
+from tests.evidence import doubles
+
+BRIEF_S = 0.4
+
+
+@pytest.fixture
+def brief_rules(monkeypatch):
+    """MLPerf's rules, with a fraction of a second for its 600 and no least size of an Offline query."""
+    built_in = settings.built_in
+
+    def brief(test):
+        found = built_in(test)
+        found.min_duration_ms, found.min_query_count = round(1000 * BRIEF_S), 1
+        return found
+
+    monkeypatch.setattr(settings, "built_in", brief)
+    monkeypatch.setattr(derive, "OFFICIAL_DURATION_S", BRIEF_S)
+
+
+@pytest.fixture
+def impostor(genbench, brief_rules, monkeypatch):
+    """Like `double`, but a workload is a brief official run of 12 samples that passes for MLPerf's own."""
+    doubles.install(monkeypatch)
+    for name in doubles.SIZES:
+        monkeypatch.setitem(doubles.SIZES, name, 12)
+
+    def run(*arguments, **behaviour):
+        monkeypatch.setenv("DOUBLE", json.dumps({"sleep_s": 0.008} | behaviour))
+        if arguments[0] in doubles.SIZES:
+            arguments = (*arguments, "--profile", "reference", "--rules", "mlperf")
+        return genbench(*arguments)
+
+    return run

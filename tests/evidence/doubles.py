@@ -1,0 +1,118 @@
+"""Doubles that pass for MLPerf's own workloads, so that a closed tree can be made and thrown away.
+
+`python -m tests.evidence.doubles ARGS` is the genbench command with these in use.
+"""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from genbench import cli, stats, workloads
+from genbench.records import Sample
+from genbench.run import fit, resolve
+from genbench.systems.local import LocalSystem
+from genbench.workloads.base import Request
+from genbench.workloads.inputs import InputSet
+from tests import doubles
+
+SIZES = {"video": 248, "image": 5000, "speech": 1633}
+SCORES = {
+    "video": dict.fromkeys((*stats.VBENCH_DIMENSIONS, "vbench"), 0.705),
+    "image": {"clip": 31.75, "fid": 23.5},
+    "speech": {"errors": 1, "words": 50},
+}
+
+
+class Clock:
+    """Tells an engine in this process whether it is being timed."""
+
+    timed = False
+
+    @classmethod
+    def install(cls, patch):
+        begin, end = LocalSystem.begin_timing, LocalSystem.end_timing
+        patch.setattr(cls, "timed", False)
+        patch.setattr(LocalSystem, "begin_timing", lambda self: (setattr(cls, "timed", True), begin(self))[1])
+        patch.setattr(LocalSystem, "end_timing", lambda self: (setattr(cls, "timed", False), end(self))[1])
+
+
+class Engine(doubles.Engine):
+    def generate(self, batch):
+        if Clock.timed or batch[0].sample.index < 0:  # an accuracy run need not take its time
+            time.sleep(self.behaviour.sleep_s)
+        return [self.output(request.sample) for request in batch]
+
+
+@dataclass
+class Judge:
+    """Finds the same in every output."""
+
+    found: dict
+    identity: dict
+
+    def prepare(self, samples):
+        return {}
+
+    def measure(self, outputs, device):
+        return ((sample.index, self.found) for sample, _ in outputs)
+
+    def summarise(self, measured, found):
+        each = {name: (value, 1.0) for name, value in self.found.items()}
+        if "words" in each:
+            errors, words = self.found["errors"], self.found["words"]
+            each = {"wer": (100.0 * errors, words), "word_accuracy": (100.0 * (words - errors), words)}
+        return {name: {sample.index: pair for sample in measured} for name, pair in each.items()}
+
+
+class Impostor:
+    def inputs(self, source, pack=False):
+        count = SIZES[self.settings.workload]
+        samples = tuple(Sample(index=index, text=f"This is sample {index}.") for index in range(count))
+        return InputSet(source, samples, source, {})
+
+    def request(self, sample):
+        return Request(sample)
+
+    def load(self, placement):
+        return Engine(self)
+
+    def checkers(self, judging):
+        name = self.settings.workload
+        return [Judge(SCORES[name], judging.model_dump() if name == "video" else {"judges": judging.judges})]
+
+
+class Video(Impostor, doubles.VideoDouble):
+    def shape(self):
+        return (3, 16, 16, 3)
+
+
+class Image(Impostor, doubles.ImageDouble):
+    def shape(self):
+        return (16, 16, 3)
+
+
+class Speech(Impostor, doubles.SpeechDouble):
+    pass
+
+
+def install(patch):
+    """The reference profiles then run on any machine."""
+    Clock.install(patch)
+    patch.setattr(resolve, "fitted", lambda wanted, *others: wanted)
+    patch.setattr(fit, "check_disks", lambda wanted: None)
+    for name in SIZES:
+        patch.setitem(workloads.WORKLOADS, name, f"tests.evidence.doubles:{name.title()}")
+
+
+def tree(folder: Path):
+    """Every file's content, by its path."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+if __name__ == "__main__":
+    from tests.evidence import doubles as imported  # the copy that the workload table will find
+
+    imported.install(pytest.MonkeyPatch())
+    cli.main()
