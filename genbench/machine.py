@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
 
@@ -103,6 +103,45 @@ def choose_device(wanted: str | None, machine: Machine) -> str:
             return device
     hint = "" if present else " If there is an accelerator, install the build of PyTorch that is made for it."
     raise InputError(f"There is no device {wanted!r} here. Use one of: {', '.join([*present, 'cpu'])}.{hint}")
+
+
+class Torchrun(NamedTuple):
+    processes: int
+    here: int  # of them, on this machine
+
+
+def torchrun() -> Torchrun | None:
+    """What torchrun has started, if this is one of several of its processes."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ or int(os.environ["WORLD_SIZE"]) == 1:
+        return None
+    return Torchrun(int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"]))
+
+
+def rank_devices(first: str, count: int) -> list[str]:
+    """A device for each of this machine's processes, counting up from `first`."""
+    if first == "cpu":
+        return [first] * count
+    present = [card.device for card in accelerators()]
+    chosen = present[present.index(first) :][:count] if first in present else []
+    if len(chosen) < count:
+        raise InputError(
+            f"{count} processes need an accelerator each, and this machine has {len(chosen)} from {first} on. "
+            "Lower --workers or --ranks, or add machines with torchrun."
+        )
+    return chosen
+
+
+def check_processes(device: str, count: int) -> int:
+    """How many of a run's processes will be on this machine, or InputError if they cannot be started."""
+    launched = torchrun() or Torchrun(count, count)
+    if launched.processes != count:
+        raise InputError(
+            f"torchrun started {launched.processes} processes, but --workers times --ranks is {count}. "
+            "Make them equal."
+        )
+    if launched.here > 1:
+        rank_devices(device, launched.here)
+    return launched.here
 
 
 def memory_bytes() -> int:

@@ -123,6 +123,14 @@ class Settings(Record):
     endpoint: str | None = None
     dialect: str | None = None
     poll_s: PositiveFloat = 0.1
+    request_timeout_s: PositiveFloat | None = None  # of an endpoint; None: set by the warm-up
+
+    def split(self) -> tuple[int, int]:
+        """Over how many ranks a sample's guidance passes are spread, and over how many its tokens."""
+        by_guidance = (
+            self.parallel != "ulysses" and (self.generation.guidance or 0) > 1 and self.ranks % 2 == 0
+        )
+        return (2, self.ranks // 2) if by_guidance else (1, self.ranks)
 
 
 class Traffic(Record):

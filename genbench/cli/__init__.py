@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -42,8 +43,19 @@ for place, command in enumerate(COMMANDS):
 def invoke(arguments: Sequence[str]) -> int:
     """Run one command and return its exit code."""
     console.begin(arguments)
+    own = partial(
+        _explained, partial(app, list(arguments), exit_on_error=False, print_error=False), arguments
+    )
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return own()
+    from genbench.systems.ranks import launch
+
+    return _explained(partial(launch.take_part, own), arguments)
+
+
+def _explained(command: Callable[[], int | None], arguments: Sequence[str]) -> int:
     try:
-        return app(list(arguments), exit_on_error=False, print_error=False) or 0
+        return command() or 0
     except CycloptsError as error:
         log.error("%s See `genbench %s--help`.", str(error).strip(), _command(arguments))
         return 2

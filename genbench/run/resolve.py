@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from genbench.errors import InputError, explain
+from genbench.machine import check_processes
 from genbench.names import LOADGEN_SCENARIOS, Scenario, WorkloadName
 from genbench.records import Generation, Machine, Needs, Profile, Settings, Traffic
 from genbench.run import fit
@@ -56,7 +57,7 @@ def check_options(workload: WorkloadName, options: Options) -> None:
         if given.get(name) is not None and not 0 < given[name] < float("inf"):
             raise InputError(f"--{name.replace('_', '-')} must be more than 0, not {given[name]}.")
     kind = scenario(workload, options)
-    seeded, fast = options.weights == "seeded", options.engine == "fast"
+    seeded, fast, ranks = options.weights == "seeded", options.engine == "fast", given.get("ranks", 1)
     local = [name for name in ("dtype", "latent", "optimise", "step_cache") if given.get(name)]
     conflicts = (
         (seeded and options.model, "--weights seeded builds the profile's architecture. Leave out --model."),
@@ -76,6 +77,11 @@ def check_options(workload: WorkloadName, options: Options) -> None:
         (kind != "server" and options.target_qps, "--target-qps needs --scenario server."),
         (kind != "server" and options.latency_bound, "--latency-bound needs --scenario server."),
         (kind == "single-stream" and (options.batch_size or 1) > 1, "--batch-size needs --scenario offline."),
+        (
+            ranks > 1 and given.get("step_cache"),
+            "--step-cache works on one rank. Use --workers, not --ranks.",
+        ),
+        (ranks == 1 and given.get("parallel", "auto") != "auto", "--parallel needs --ranks 2 or more."),
         (not fast and options.optimise, "--optimise needs --engine fast."),
         (not fast and options.dtype == "fp8", "--dtype fp8 needs --engine fast."),
         (not fast and given.get("step_cache"), "--step-cache needs --engine fast."),
@@ -84,7 +90,7 @@ def check_options(workload: WorkloadName, options: Options) -> None:
             "--dialect and --system need --endpoint.",
         ),
         (
-            options.endpoint and (local or fast or seeded or options.workers * given.get("ranks", 1) > 1),
+            options.endpoint and (local or fast or seeded or options.workers * ranks > 1),
             "The server decides its engine, weights, dtype, latent and devices. Leave them out with --endpoint.",
         ),
     )
@@ -131,7 +137,7 @@ def settings(profile: Profile, options: Options, device: str) -> Settings:
     latent = _absolute(given.get("latent")) or profile.latent
     names = [name.strip() for name in (options.optimise or "").split(",") if name.strip()]
     single = scenario(profile.workload, options) == "single-stream"
-    return Settings(
+    resolved = Settings(
         workload=profile.workload,
         model=model,
         revision=profile.revision if model == profile.model else None,
@@ -153,14 +159,19 @@ def settings(profile: Profile, options: Options, device: str) -> Settings:
         dialect=options.dialect,
         poll_s=options.poll_interval,
     )
+    _, ulysses = resolved.split()
+    if ulysses > 1 and (resolved.workload == "image" or resolved.parallel == "guidance"):
+        raise InputError(
+            f"{'SDXL' if resolved.workload == 'image' else '--parallel guidance'} can only spread a sample's two "
+            "guidance passes, which takes --ranks 2 and a --guidance over 1. Use --workers for more devices."
+        )
+    return resolved
 
 
 def fitted(wanted: Settings, needs: Needs, subject: str, options: Options, machine: Machine) -> Settings:
     offloads = fit.offloads(wanted.workload, vars(options).get("offload", "auto"))
     sizes = [wanted.batch_size] if options.batch_size else range(wanted.batch_size, 0, -1)
-    processes = wanted.workers * wanted.ranks
-    if wanted.device != "cpu":
-        processes = min(processes, len(machine.accelerators))  # the rest are on other machines
+    processes = check_processes(wanted.device, wanted.workers * wanted.ranks)
     try:
         offload, size = fit.arrange(needs, machine, wanted.device, wanted.dtype, offloads, sizes, processes)
     except InputError as shortfall:

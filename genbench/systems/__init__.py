@@ -11,5 +11,5 @@ def create(workload: Workload) -> System:
     if settings.endpoint:
         return resolve_name("genbench.systems.endpoint:EndpointSystem")(workload)
     if settings.workers * settings.ranks > 1:
-        return resolve_name("genbench.systems.ranks:RankSystem")(workload)
+        return resolve_name("genbench.systems.ranks.system:RankSystem")(workload)
     return resolve_name("genbench.systems.local:LocalSystem")(workload)

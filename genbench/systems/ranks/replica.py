@@ -1,0 +1,175 @@
+"""A rank's part in a replica: it loads an engine, joins the replica's other ranks, and makes outputs."""
+
+import os
+import socket
+import sys
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from ipaddress import ip_address
+from itertools import islice
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+import torch.distributed as dist
+
+from genbench import energy, machine, threads
+from genbench.errors import RunError
+from genbench.records import Sample, Settings, Usage
+from genbench.systems import local
+from genbench.systems.ranks.launch import Invitation
+from genbench.systems.ranks.link import Link, Message
+from genbench.workloads.base import Engine, Output, Placement, Request, Workload
+
+# One rank may download the weights while the others wait. Finding a dead or hung one is the leader's job.
+GROUP_TIMEOUT = timedelta(hours=12)
+
+
+class Member:
+    def __init__(self, link: Link, place: Invitation) -> None:
+        self.link, self.place = link, place
+        self._changed = threading.Condition()
+        self._batches: deque[dict[Request, int]] = deque()
+        self._keys: dict[Request, int] = {}
+        self._asked = True  # being ready is the first request for work
+
+    def handle(
+        self, message: Message, arrays: list[np.ndarray], report: Callable[[BaseException], None]
+    ) -> None:
+        match message["kind"]:
+            case "load":
+                working = threads.start(lambda: self._work(self._load(message, arrays)))
+                working.add_done_callback(lambda ended: report(ended.exception() or RunError("it stopped")))
+            case "jobs":
+                audio = iter(arrays)
+                batch = {
+                    Request(Sample(**sample), tuple(islice(audio, windows))): key
+                    for key, sample, windows in message["jobs"]
+                }
+                with self._changed:
+                    self._batches.append(batch)
+                    self._changed.notify()
+            case "begin":
+                self._meter.start()
+                self.link.send("answer")
+            case "end":
+                usage = Usage(
+                    energy=self._meter.stop(),
+                    peak_host_bytes=machine.peak_host_bytes(),
+                    peak_device_bytes=machine.peak_device_bytes(self.device),
+                )
+                self.link.send("answer", usage=usage.model_dump())
+
+    def _load(self, order: Message, latent: Sequence[np.ndarray]) -> Engine:
+        place, settings = self.place, Settings(**order["settings"])
+        check_same("version of", order["libraries"], machine.libraries())
+        devices = machine.rank_devices(settings.device, place.local_ranks)
+        self.device = torch.device(devices[place.local_rank])
+        self.batch_size, self.speaks = settings.batch_size, place.rank % settings.ranks == 0
+        first = place.local_rank == 0
+        self._meter = energy.Meter(devices if first else [], cpu=first)
+        own = {
+            "device": str(self.device),
+            "threads": settings.threads or max(machine.default_threads() // place.local_ranks, 1),
+        }
+        with tempfile.TemporaryDirectory() as scratch:
+            if latent:
+                latent[0].tofile(copy := Path(scratch, Path(settings.latent or "").name))
+                own["latent"] = str(copy)
+            workload: Workload = resolve_name(order["workload"])(settings.model_copy(update=own))
+            workload.check()
+            records = workload.prepare()
+        check_same(
+            "sha256 of the", order["assets"], {name: record.sha256 for name, record in records.items()}
+        )
+        group = self._join(settings.ranks, order["scratch"]) if settings.ranks > 1 else None
+        engine, startup = local.load(workload, Placement(self.device, group))
+        described = machine.describe().model_dump() if first else None
+        self.link.send("answer", startup=startup.model_dump(), machine=described)
+        return engine
+
+    def _join(self, ranks: int, scratch: str) -> Any:
+        """Each replica is a world of its own, so that no collective makes one wait for another."""
+        replica, rank = divmod(self.place.rank, ranks)
+        launched = machine.torchrun()
+        store: dist.Store
+        if launched and launched.processes > launched.here:
+            shared = dist.TCPStore(self.place.host, int(os.environ["MASTER_PORT"]), timeout=GROUP_TIMEOUT)
+            store = dist.PrefixStore(f"{self.place.token}/{replica}", shared)
+            if interface := _interface(
+                self.link.connection
+            ):  # gloo would go by the host's name, often wrongly
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        else:  # a TCP store would listen on every interface
+            store = dist.FileStore(str(Path(scratch, f"replica-{replica}")), ranks)
+            store.set_timeout(GROUP_TIMEOUT)
+            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                os.environ[name] = "lo0" if sys.platform == "darwin" else "lo"
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).set_device(self.device)
+        backend = dist.get_default_backend_for_device(self.device)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=GROUP_TIMEOUT)
+        return dist.group.WORLD
+
+    def _work(self, engine: Engine) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._batches)
+            for request, output in engine.run(self._take):
+                self._deliver(self._keys.pop(request), output)
+                del output  # a video is too large to hold while the next is made
+            self._ask(0)
+
+    def _take(self, running: int) -> list[Request]:
+        """One of the leader's batches, whole, so that all the ranks of a replica work on the same samples."""
+        if not self._batches:
+            self._ask(running)
+            return []
+        batch = self._batches.popleft()
+        self._keys |= batch
+        self._asked = False
+        return list(batch)
+
+    def _ask(self, running: int) -> None:
+        if self.speaks and not self._asked and running < self.batch_size:
+            self._asked = True
+            self.link.send("want", count=self.batch_size - running)
+
+    def _deliver(self, key: int, output: Output) -> None:
+        if self.speaks:
+            self.link.send(
+                "output",
+                [output.data] if isinstance(output.data, np.ndarray) else [],
+                key=key,
+                text=output.data if isinstance(output.data, str) else None,
+                problem=output.problem,
+                tokens=output.tokens,
+                stages_s=output.stages_s,
+                work=output.work.model_dump(),
+            )
+
+
+def check_same(subject: str, leaders: dict[str, str], own: dict[str, str]) -> None:
+    for name in sorted(leaders.keys() & own.keys() - {"python"}):
+        if leaders[name] != own[name]:
+            raise RunError(
+                f"its {subject} {name} is {own[name][:12]}, but the first machine's is {leaders[name][:12]}. "
+                "Make them the same."
+            )
+
+
+def _interface(connection: socket.socket) -> str | None:
+    """The one through which this machine reaches the leader."""
+    address = connection.getsockname()[0]
+    if ip_address(address).is_loopback:
+        return None
+    owners = (
+        name for name, found in psutil.net_if_addrs().items() if any(one.address == address for one in found)
+    )
+    return next(owners, None)
