@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from genbench import profiles
 from genbench.records import Deviation, Inputs, Judging, Sample, Settings, Traffic
+from genbench.systems.endpoint import dialects
+from genbench.systems.endpoint.discovery import Card
 from genbench.workloads.base import Workload
 
 MLPERF_SCENARIOS = {
@@ -44,9 +46,7 @@ def of_task(
 def of_method(workload: Workload, traffic: Traffic, timed: int) -> list[Deviation]:
     """How it is computed and timed."""
     settings, allowed, barred = workload.settings, [], []
-    if settings.endpoint:
-        allowed.append("endpoint: timed through a server, from the request to the last byte")
-    elif settings.dtype not in workload.reference_dtypes:
+    if not settings.endpoint and settings.dtype not in workload.reference_dtypes:
         allowed.append(f"dtype: {settings.dtype}, not {' or '.join(workload.reference_dtypes)}")
     if settings.engine != "reference":
         allowed.append(f"engine: {settings.engine}")
@@ -61,4 +61,26 @@ def of_method(workload: Workload, traffic: Traffic, timed: int) -> list[Deviatio
     official_bound = profiles.load(settings.workload, "reference").latency_bound_s
     if traffic.latency_bound_s and official_bound and traffic.latency_bound_s != official_bound:
         barred.append(f"latency bound: {traffic.latency_bound_s:g} s, not {official_bound:g}")
+    return [Deviation(text=text) for text in barred] + [Deviation(text=text, closed=True) for text in allowed]
+
+
+def of_server(settings: Settings, card: Card | None, traffic: Traffic) -> list[Deviation]:
+    """How an endpoint is timed, and what it cannot be shown to honour."""
+    route, wanted = dialects.route(settings.dialect, settings.workload), dialects.wire_settings(settings)
+    rule = "endpoint: timed through a server, from the request to the last byte"
+    rule += f", polling every {settings.poll_s:g} s" if route.job else ""
+    rule += f", {settings.batch_size} requests at once" if traffic.scenario == "offline" else ""
+    allowed, barred = [rule], []
+    if card is None:
+        barred.append("served model: unknown, as the server lists none")
+    if "seed" in wanted and (card is None or card.latent != settings.latent):
+        barred.append(f"latent: cannot be sent, so the server makes its own from seed {wanted['seed']}")
+    if unsent := [name for name in route.lacks if wanted.get(name)]:
+        barred.append(f"not sent, as {settings.dialect} has no field for it: {', '.join(unsent)}")
+    unseen = [name for name in wanted if name not in (*route.lacks, "size", "num_frames", "fps")]
+    if card and card.settings is not None:
+        unseen = []  # it has stated each of them
+    allowed.append(f"taken on the server's word: {', '.join(['the weights', 'their dtype', *unseen])}")
+    if settings.workload == "speech":
+        allowed.append("tokens: counted by tokenising the transcripts again")
     return [Deviation(text=text) for text in barred] + [Deviation(text=text, closed=True) for text in allowed]

@@ -42,7 +42,7 @@ class Options:
     device: str | None = None
     """cpu, cuda, cuda:1, xpu or mps. ROCm's devices are named cuda. Default: the first accelerator."""
     batch_size: int | None = None
-    """The most samples that one replica works on at once."""
+    """The most samples that one replica works on at once, or that Offline sends an endpoint at once."""
     threads: int | None = None
     """CPU threads for each process. Default: the profile's, else every core."""
     engine: Literal["reference", "fast"] = "reference"
@@ -54,11 +54,13 @@ class Options:
     workers: int = 1
     """Replicas of the model, one per device."""
     endpoint: str | None = None
-    """The address of a server to measure, in place of this machine."""
+    """The address of a server to measure, in place of this machine. Its key goes in GENBENCH_API_KEY."""
     dialect: str | None = None
-    """Which server's API the endpoint speaks. See docs/scaling.md."""
+    """Which server's API the endpoint speaks, such as vllm-omni or sglang. Default: the one that it names."""
     poll_interval: float = 0.1
     """Seconds between asking an endpoint whether a video is ready."""
+    request_timeout: str | None = None
+    """Fail a sample that an endpoint has not finished in this long. Default: five warm-ups, and at least 5m."""
     system: Path | None = None
     """A JSON or TOML file that describes the endpoint's hardware."""
     target_qps: float | None = None

@@ -9,7 +9,7 @@ from genbench import assets, machine, profiles, store, workloads
 from genbench.errors import InputError
 from genbench.names import WorkloadName
 from genbench.records import Judging, Machine, Profile, Run, Sample, Scores, Settings, Traffic
-from genbench.run import deviations, fit, resolve, selection
+from genbench.run import deviations, fit, remote, resolve, selection
 from genbench.run.options import Options
 from genbench.workloads import models
 from genbench.workloads.base import Workload
@@ -61,10 +61,18 @@ def make(name: WorkloadName, options: Options, command: str) -> Plan:
     resolve.check_options(name, options)
     here = machine.describe()
     device = machine.choose_device(options.device, here)
-    profile = fit.choose_profile(name, options.profile, here, device)
+    local, seeded = not options.endpoint, options.weights == "seeded"
+    if local and options.request_timeout:
+        raise InputError("--request-timeout needs --endpoint. For this machine, use --sample-timeout.")
+    profile = (
+        fit.choose_profile(name, options.profile, here, device)
+        if local
+        else remote.choose_profile(name, options)
+    )
     path = new_folder(options, f"{name}-{profile.name}")
     traffic, wanted = resolve.traffic(profile, options), resolve.settings(profile, options, device)
-    local, seeded = not options.endpoint, options.weights == "seeded"
+    server = None if local else remote.examine(wanted, profile, traffic, options)
+    wanted = server.settings if server else wanted
     named_model = wanted.model not in (profile.model, None)
     settings = wanted
     if local and not named_model:
@@ -99,7 +107,7 @@ def make(name: WorkloadName, options: Options, command: str) -> Plan:
     if scored and not options.score_later:
         for checker in checkers:
             records |= checker.prepare([found.samples[index] for index in scored])
-    warnings = []
+    warnings = list(server.warnings) if server else []
     if local:
         records |= workload.prepare()
         warnings = workload.remarks(samples)
@@ -121,8 +129,10 @@ def make(name: WorkloadName, options: Options, command: str) -> Plan:
         seeded=seeded,
         score_later=options.score_later,
         machine=here,
+        system=server.system if server else None,
         assets=records,
         deviations=deviations.of_task(settings, is_reference_model, inputs, judging, samples)
+        + (server.deviations if server else [])
         + deviations.of_method(workload, traffic, len(timed)),
         warnings=warnings,
         target=target,
@@ -134,6 +144,26 @@ def make(name: WorkloadName, options: Options, command: str) -> Plan:
         baseline=baseline,
     )
     return Plan(run, workload, path)
+
+
+def for_serving(name: WorkloadName, options: Options) -> Workload:
+    """A workload that is ready to load on this machine, for inputs that are not known yet."""
+    resolve.check_options(name, options)
+    here = machine.describe()
+    device = machine.choose_device(options.device, here)
+    profile = fit.choose_profile(name, options.profile, here, device)
+    wanted, needs = resolve.settings(profile, options, device), profile.needs
+    (workload := create_workload(wanted, profile)).check()
+    subject = f"The {profile.name} profile"
+    if wanted.model != profile.model:
+        subject, needs = (
+            str(wanted.model),
+            needs.model_copy(update={"parameters": workload.model.parameters()}),
+        )
+    workload = create_workload(resolve.fitted(wanted, needs, subject, options, here), profile)
+    fit.check_disks([room_for_model(workload, profile)])
+    workload.prepare()
+    return workload
 
 
 def _alike(found: dict[str, int], expected: dict[str, int]) -> bool:
@@ -180,10 +210,12 @@ def _announce(
 ) -> None:
     cards = {card.device: card.name for card in here.accelerators}
     used = settings.workers * settings.ranks if settings.device in cards else 0
-    where = settings.endpoint or (
+    where = (
         f"{cards.get(settings.device, here.cpu)} ({settings.device}), {settings.dtype}, {settings.engine} engine, "
         f"batch {settings.batch_size}; {used} of {len(cards)} accelerators here"
     )
+    if settings.endpoint:
+        where = f"the server at {settings.endpoint}, in the {settings.dialect} dialect"
     if settings.offload != "none":
         where += f"; {settings.offload} offload to host memory, which is slower"
     official = traffic.rules == "mlperf" and timed

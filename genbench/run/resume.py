@@ -7,6 +7,7 @@ from genbench.errors import InputError
 from genbench.records import Machine
 from genbench.run import fit, plan, selection
 from genbench.store import RunFolder
+from genbench.systems.endpoint import discovery
 from genbench.workloads.base import Workload
 
 
@@ -24,6 +25,8 @@ def prepare(folder: RunFolder) -> Workload:
         machine.choose_device(run.settings.device, here)
         if run.timed and not derive.timing_is_complete(folder, folder.history()):
             changes += _differences(_hardware(run.machine), _hardware(here))
+    if run.settings.endpoint and _needs_server(folder):
+        changes += _server_changes(folder)
     if not changes:
         records = workload.prepare() if local else {}
         if any(sample.audio for sample in run.samples) and not run.imported:  # prompts are in the run itself
@@ -47,6 +50,20 @@ def prepare(folder: RunFolder) -> Workload:
     lacking = len(folder.samples) - len(folder.kept())
     fit.check_disks([(folder.path, lacking * workload.output_bytes(), "move the run folder")])
     return workload
+
+
+def _needs_server(folder: RunFolder) -> bool:
+    """Scoring does not, and a rented server may be gone by then."""
+    if derive.problems(folder):
+        return False
+    damaged = any(folder.damage(line) for line in folder.kept().values())
+    return damaged or not derive.outputs_are_made(folder, folder.history())
+
+
+def _server_changes(folder: RunFolder) -> list[str]:
+    now = discovery.reach(folder.run.settings).description
+    then = next((one.startup.server for one in folder.history().attempts if one.startup), now)
+    return [f"the server's {change}" for change in _differences(then, now)]
 
 
 def check_unedited(folder: RunFolder) -> None:

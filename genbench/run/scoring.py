@@ -6,14 +6,12 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
-import numpy as np
-
-from genbench import machine, progress, threads, workloads
+from genbench import machine, progress, threads
 from genbench.checkers.base import Checker
-from genbench.checkers.fidelity import psnr_db
 from genbench.errors import BrokenOutput
 from genbench.records import AssetRecord, Finished, Judging, Measured, Measurement, Sample, Scores, Tally
-from genbench.run import selection
+from genbench.run import fidelity, selection
+from genbench.run.fidelity import raw_pixels as raw_pixels
 from genbench.store import Journal, RunFolder, outputs_digest
 from genbench.workloads.base import Workload
 
@@ -63,7 +61,7 @@ def score(
         outputs=outputs_digest(lines),
         samples=indices,
         tallies={} if problems else tallies,
-        fidelity_db={} if problems else _fidelity(folder, lines),
+        fidelity_db={} if problems else fidelity.measure(folder, lines),
         problems=problems,
         assets=records,
         baseline=baseline,
@@ -119,28 +117,3 @@ def _measure(
     for index in lines.keys() - offsets.keys() - problems.keys():
         problems[index] = f"sample {index} was not measured"
     return _OnDisk(folder.measurements, offsets), [problems[index] for index in sorted(problems)]
-
-
-def raw_pixels(folder: RunFolder, line: Finished) -> np.ndarray | None:
-    """The pixels that were kept before encoding, if they are there and are the ones that the run made."""
-    try:
-        pixels = np.load(folder.raw(line.index), allow_pickle=False)
-    except (OSError, ValueError, EOFError):
-        return None
-    return pixels if hashlib.sha256(pixels.tobytes()).hexdigest() == line.raw_sha256 else None
-
-
-def _fidelity(folder: RunFolder, lines: dict[int, Finished]) -> dict[int, float]:
-    run, profile = folder.run, folder.run.profile
-    if not run.fidelity:
-        return {}
-    own = {key: getattr(profile, key) for key in ("model", "revision", "generation", "latent")}
-    stock = workloads.create(run.settings.model_copy(update=own | {"dtype": "fp32"}))
-    found = {}
-    with progress.task("Comparing with the stock pipeline", len(run.fidelity)) as advance:
-        references = stock.stock([folder.samples[index] for index in run.fidelity])
-        for index, reference in zip(run.fidelity, references, strict=True):
-            pixels = raw_pixels(folder, lines[index])
-            found[index] = 0.0 if pixels is None else psnr_db(pixels, reference)
-            advance(1)
-    return found

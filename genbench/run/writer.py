@@ -104,7 +104,7 @@ class Writer:
             try:
                 data = self.workload.read(path)
                 problem = self.workload.inspect(sample, data)
-            except BrokenOutput as error:
+            except (BrokenOutput, ValueError) as error:  # the second: frames of several sizes
                 problem = f"is unusable: {error}"
             if not (kept := self.keep):
                 path.unlink()

@@ -1,0 +1,162 @@
+"""HTTP to one server. It never retries, and never goes to an address that the server or a proxy names."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from genbench import __version__
+from genbench.errors import InputError, explain
+
+M = TypeVar("M", bound=BaseModel)
+
+KEY_VARIABLE = "GENBENCH_API_KEY"
+CONNECT_S = 10
+# Under the 5 s after which uvicorn drops an idle connection: a request that met the drop would fail.
+KEEP_ALIVE_S = 2
+SMALL_REPLY_BYTES = 1 << 20
+QUOTED_CHARACTERS = 200
+
+
+class Failure(Exception):
+    """A request did not give what it should. The text has no key in it, and reads on from "the server"."""
+
+    def __init__(self, text: str, status: int | None = None) -> None:
+        super().__init__(text)
+        self.status = status
+
+
+class Disconnected(Failure):
+    """No connection could be made, or it broke."""
+
+
+def api_key() -> str | None:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if key and not re.fullmatch(r"[!-~]+", key):
+        raise InputError(f"{KEY_VARIABLE} holds a space or a character that is not ASCII. Set it again.")
+    return key or None
+
+
+def base_url(address: str) -> str:
+    """The address up to its /v1. One that is refused is never repeated, as it may hold a secret."""
+    if re.search("[@?#]", address):
+        raise InputError(
+            f"--endpoint takes no user name, password or query. Put the server's key in {KEY_VARIABLE}."
+        )
+    try:
+        url = httpx.URL(address)
+        sound = url.scheme in ("http", "https") and url.host and 0 < (url.port or 80) < 1 << 16
+    except (httpx.InvalidURL, ValueError):
+        sound = False
+    if not sound:
+        raise InputError("--endpoint is not an HTTP address. Write it as http://localhost:8000.")
+    return re.sub(r"(/v1(/(videos|images|audio|models)(/.*)?)?)?/*$", "", str(url), count=1) + "/v1"
+
+
+@dataclass(frozen=True)
+class Reply:
+    body: bytes
+    headers: httpx.Headers
+
+    def parse(self, kind: type[M]) -> M:
+        try:
+            return kind.model_validate_json(self.body)
+        except ValidationError as error:
+            raise Failure(f"sent a malformed reply ({explain(error).lstrip(': ')})") from None
+
+
+class Client:
+    """For one event loop. Each request in flight has a connection of its own, so none waits for a pool."""
+
+    def __init__(self, address: str) -> None:
+        self.base, self.key = base_url(address), api_key()
+        self._tls = httpx.create_ssl_context()
+        self._headers = {"User-Agent": f"genbench/{__version__}", "Accept-Encoding": "identity"}
+        if self.key:
+            self._headers["Authorization"] = f"Bearer {self.key}"
+        # One httpx pool would do, but its time for each request grows with the square of its connections.
+        self._idle: list[httpx.AsyncClient] = []
+
+    async def request(self, method: str, path: str, limit: int = SMALL_REPLY_BYTES, **content: Any) -> Reply:
+        """The whole of a successful reply of at most `limit` bytes, or Failure."""
+        link = self._idle.pop() if self._idle else self._connect()
+        try:
+            async with link.stream(method, f"{self.base}/{path}", **content) as response:
+                body = await _read(response, limit if response.is_success else SMALL_REPLY_BYTES)
+        except httpx.TransportError as error:
+            raise Disconnected(f"gave no whole reply ({self.quote(_cause(error))})") from None
+        finally:
+            self._idle.append(link)
+        status = response.status_code
+        if not response.is_success:
+            said = "a redirect, which is never followed" if 300 <= status < 400 else complaint(_decoded(body))
+            raise Failure(f"answered {status}{f' ({self.quote(said)})' if said else ''}", status)
+        return Reply(body, response.headers)
+
+    def _connect(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(
+            headers=self._headers,
+            verify=self._tls,
+            timeout=httpx.Timeout(None, connect=CONNECT_S),
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=KEEP_ALIVE_S),
+            follow_redirects=False,
+            trust_env=False,
+        )
+
+    def redact(self, text: str) -> str:
+        return text.replace(self.key, "[key]") if self.key else text
+
+    def quote(self, said: object) -> str:
+        """What a server said, fit to be shown and saved. Some repeat the key in an error."""
+        text = "".join(sign if sign.isprintable() else " " for sign in self.redact(str(said)))
+        return " ".join(text.split())[:QUOTED_CHARACTERS]
+
+    async def close(self) -> None:
+        while self._idle:
+            await self._idle.pop().aclose()
+
+
+async def _read(response: httpx.Response, limit: int) -> bytes:
+    """Never unpacked: a compressed body could be of any size."""
+    pieces, size = [], 0
+    async for piece in response.aiter_raw():
+        if (size := size + len(piece)) > limit:
+            status = response.status_code
+            raise Failure(f"sent an oversized reply (status {status}, over {limit:,} bytes)", status)
+        pieces.append(piece)
+    return b"".join(pieces)
+
+
+def _cause(error: BaseException) -> str:
+    """The system's own words, such as "Connection refused", which httpx buries."""
+    text, cause = str(error) or type(error).__name__, error.__cause__
+    while cause:
+        if type(cause) is OSError or isinstance(cause, ConnectionError):
+            text = os.strerror(cause.errno) if cause.errno else text
+        cause = (
+            cause.exceptions[0] if isinstance(cause, ExceptionGroup) else cause.__cause__ or cause.__context__
+        )
+    return text
+
+
+def _decoded(body: bytes) -> object:
+    try:
+        return json.loads(body)
+    except (ValueError, RecursionError):
+        return body.decode(errors="replace")
+
+
+def complaint(said: object) -> str:
+    """The message in an error of OpenAI's, FastAPI's or a job's shape."""
+    for _ in range(4):
+        if isinstance(said, list) and said:
+            said = said[0]
+        elif isinstance(said, dict):
+            if isinstance(said.get("loc"), list):
+                return f"{'.'.join(map(str, said['loc']))}: {said.get('msg')}"
+            said = said.get("message") or said.get("error") or said.get("detail")
+    return said if isinstance(said, str) else ""

@@ -1,0 +1,152 @@
+"""Sends samples to a server, from an event loop in a thread of its own."""
+
+import asyncio
+import time
+from collections.abc import Coroutine, Sequence
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from genbench import threads
+from genbench.errors import RunError
+from genbench.records import Startup, Usage
+from genbench.systems.base import Job
+from genbench.systems.endpoint import dialects, discovery
+from genbench.systems.endpoint.client import Client, Disconnected, Failure
+from genbench.systems.endpoint.exchanges import Exchanges
+from genbench.workloads.base import Output, Request, Workload
+
+# Half of what stops a whole run as stuck, so that one lost request is a failed sample first.
+LEAST_TIMEOUT_S = 300
+TIMEOUT_WARM_UPS = 5
+TIDY_S = 2
+
+
+class EndpointSystem:
+    """The samples of one query go `batch_size` at a time. Queries never wait for each other, so Server's
+    arrivals reach the server as LoadGen times them."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.settings = workload.settings
+        self.capacity = self.settings.batch_size
+        self._thread: Future[None] | None = None
+        self._samples: set[asyncio.Task[None]] = set()
+        self._deletions: set[asyncio.Task[None]] = set()
+        self._warm_up_s: float | None = None
+
+    def start(self) -> Startup:
+        settings = self.settings
+        server = discovery.reach(settings)
+        self._client = Client(settings.endpoint or "")
+        model = server.card.id if server.card else settings.model or settings.architecture or ""
+        route = dialects.route(server.dialect, settings.workload)
+        self._exchanges = Exchanges(self._client, settings, route, model)
+        self._loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
+        self._thread = threads.start(self._run)
+        return Startup(server=server.description)
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        self._loop.call_soon_threadsafe(self._begin, list(jobs), time.perf_counter())
+
+    def begin_timing(self) -> None:
+        pass
+
+    def end_timing(self) -> Usage:
+        """Nothing: this machine's memory and energy are not the server's."""
+        return Usage()
+
+    def close(self) -> None:
+        if thread := self._thread:
+            self._thread = None
+            self._loop.call_soon_threadsafe(self._closing.set)
+            wait([thread], TIDY_S + 1)
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._until_closed())
+
+    async def _until_closed(self) -> None:
+        await self._closing.wait()
+        for task in self._samples:
+            task.cancel()
+        await asyncio.gather(*self._samples, return_exceptions=True)
+        if self._deletions:
+            await asyncio.wait(self._deletions, timeout=TIDY_S)
+        await self._client.close()
+
+    def _spawn(self, work: Coroutine[Any, Any, None], tasks: "set[asyncio.Task[None]]") -> None:
+        tasks.add(task := self._loop.create_task(work))
+        task.add_done_callback(tasks.discard)
+
+    def _begin(self, jobs: list[Job], submitted: float) -> None:
+        waiting = iter(jobs)
+
+        async def lane() -> None:
+            for job in waiting:
+                if not await self._complete(job, submitted):
+                    return
+
+        for _ in range(min(self.capacity, len(jobs))):
+            self._spawn(lane(), self._samples)
+
+    async def _complete(self, job: Job, submitted: float) -> bool:
+        """Whether the run can go on."""
+        left: list[str] = []
+        end: Output | Exception
+        try:
+            try:
+                end = await self._output(job.request, submitted, left)
+            except Exception as error:
+                end = error
+            # In a thread, as it may block, and the clocks of the other samples are running.
+            await asyncio.wrap_future(threads.start(partial(job.done, end)))
+        finally:
+            for path in left:
+                self._spawn(self._delete(path), self._deletions)
+        return isinstance(end, Output)
+
+    async def _output(self, request: Request, submitted: float, left: list[str]) -> Output:
+        sent, timeout_s = time.perf_counter(), self._timeout_s(request)
+        try:
+            async with asyncio.timeout(timeout_s):
+                made = await self._exchanges.make(request, left.append)
+        except TimeoutError:
+            return Output(
+                None, f"failed: the server did not finish it in {timeout_s:g} s (--request-timeout)"
+            )
+        except Failure as failure:
+            await self._check_server(failure)
+            return Output(None, f"failed: the server {failure}")
+        took = time.perf_counter() - sent
+        if timeout_s is None:
+            self._warm_up_s = max(took, self._warm_up_s or 0)
+        rest = took - sum(made.claimed_s.values())
+        stages = made.claimed_s | {"transport": rest} if made.claimed_s and rest >= 0 else {"request": took}
+        return Output(made.data, tokens=made.tokens, stages_s={"client_queue": sent - submitted} | stages)
+
+    def _timeout_s(self, request: Request) -> float | None:
+        """None for those sent before any has succeeded: nothing is known yet of how long they take."""
+        each = self.settings.request_timeout_s
+        if each is None and self._warm_up_s is not None:
+            each = max(LEAST_TIMEOUT_S, TIMEOUT_WARM_UPS * self._warm_up_s)
+        return each and each * max(1, len(request.audio))
+
+    async def _check_server(self, failure: Failure) -> None:
+        """A server that has gone, or no longer takes the key, stops the run so that it can be resumed."""
+        if failure.status in (401, 403):
+            raise RunError(discovery.refusal(self._client, failure))
+        if isinstance(failure, Disconnected):
+            try:
+                async with asyncio.timeout(discovery.ANSWER_S):
+                    await self._client.request("GET", "models")
+            except (Disconnected, TimeoutError):
+                raise RunError(discovery.refusal(self._client, failure)) from None
+            except Failure:
+                pass
+
+    async def _delete(self, path: str) -> None:
+        """Frees the server's disk, or stops a job that was given up. The sample's clock has stopped."""
+        with suppress(Failure, TimeoutError):
+            async with asyncio.timeout(discovery.ANSWER_S):
+                await self._client.request("DELETE", path)
