@@ -147,7 +147,7 @@ class Diffusion(Workload):
         if offload == "model":
             pipeline.enable_model_cpu_offload(device=placement.device)
         elif offload == "layers":
-            pipeline.enable_sequential_cpu_offload(device=placement.device)
+            _offload_layers(pipeline, placement.device)
         engine.start()
         return engine
 
@@ -165,6 +165,15 @@ class Diffusion(Workload):
         if (rows.max(0).max(0) - rows.min(0).min(0)).max() < BLANK_LEVELS:
             return "is blank: all its pixels have one colour"
         return None
+
+
+def _offload_layers(pipeline: Any, device: torch.device) -> None:
+    """As enable_sequential_cpu_offload does. That renames the CPU "cpu:0", on which accelerate fails."""
+    from accelerate import cpu_offload
+
+    for part in pipeline.components.values():
+        if isinstance(part, torch.nn.Module):
+            cpu_offload(part, device, offload_buffers=bool(list(part.parameters(recurse=False))))
 
 
 def latent_file(source: str) -> Path:

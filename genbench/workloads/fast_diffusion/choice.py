@@ -17,6 +17,7 @@ COMMON = (
     "compile",
     "packed-weights",
     "token-pieces",
+    "onednn-attention",
     "flash-attention",
     "cudnn-attention",
     "channels-last",
@@ -24,10 +25,11 @@ COMMON = (
 )
 NAMES = {
     "video": (*COMMON, "short-text", "batched-guidance", "one-timestep"),
-    "image": (*COMMON, "winograd"),
+    "image": COMMON,
 }
 LEAST_WIDTH = 256  # under this, a network's time goes on calling operators and not on their arithmetic
 FEW_TOKENS = 2048  # in one batch; more than this keep a device busy
+LONG_SEQUENCE = 16_384  # tokens of one sample, beside which a prompt's 512 cost next to nothing
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,6 @@ class Traits:
     tokens: int = 0
     usual_blocks: bool = True
     per_token_timesteps: bool = True
-    wide_convolutions: bool = True
 
 
 def check(settings: Settings) -> None:
@@ -66,16 +67,19 @@ def choose(settings: Settings, device: torch.device, model: Traits) -> Switches:
     many_tokens = model.tokens * settings.batch_size > FEW_TOKENS
     not_cpu = _unless(cpu, "it is for a CPU")
     offloaded = _unless(settings.offload == "none", "the weights are offloaded")
+    alone = _unless(settings.ranks == 1, "ranks share each sample")
 
     fused = use("fused-blocks", _unless(model.usual_blocks, "this model's blocks are of another kind"))
     stock = _unless(fused, "it needs fused-blocks")
-    use("text-cache", stock)
+    use(
+        "text-cache",
+        stock,
+        _unless(model.tokens <= LONG_SEQUENCE, "it would save under 1%, and take memory"),
+    )
     use("fused-qkv", stock, _unless(not (video and many_tokens), "each product fills the device already"))
     compiled = use(
         "compile",
-        stock
-        or _unless(settings.offload != "layers", "layers are offloaded")
-        or devices.no_compiler(device),
+        stock or _unless(settings.offload != "layers", "layers are offloaded") or devices.no_compiler(device),
         _unless(not cpu, "on a CPU, packed-weights and token-pieces do its work")
         or _unless(device.type != "mps", "PyTorch's compiler for MPS is a prototype")
         or small,
@@ -83,6 +87,15 @@ def choose(settings: Settings, device: torch.device, model: Traits) -> Switches:
     not_eager = stock or not_cpu or _unless(not compiled, "compile takes its place")
     use("packed-weights", not_eager or offloaded or devices.no_packing(dtype), small)
     use("token-pieces", not_eager, small)
+    use(
+        "onednn-attention",
+        stock
+        or not_cpu
+        or alone
+        or _unless(dtype != torch.float16, "fp16 has too small a range")
+        or devices.no_packing(dtype),
+        small or _unless(devices.is_amd_cpu(), "it is for AMD's CPUs"),
+    )
     _choose_attention(switches, device, dtype, model, stock, small)
     use("channels-last", None, _unless(device.type != "mps", "it is not known to help on MPS"))
     use(
@@ -96,19 +109,10 @@ def choose(settings: Settings, device: torch.device, model: Traits) -> Switches:
         use("short-text", stock or not_cpu)  # elsewhere the bias would bar the flash kernels, or be rounded
         use(
             "batched-guidance",
-            _unless((settings.generation.guidance or 0) > 1, "guidance is off"),
+            alone or _unless((settings.generation.guidance or 0) > 1, "guidance is off"),
             _unless(not many_tokens, "one pass fills the device, and two would double its memory"),
         )
         use("one-timestep", _unless(model.per_token_timesteps, "this model has only one already"))
-    else:
-        use(
-            "winograd",
-            not_cpu
-            or offloaded
-            or _unless(settings.dtype == "fp32", "it needs fp32")
-            or _unless(not compiled, "compile takes its place")
-            or _unless(model.wide_convolutions, "the convolutions are too narrow"),
-        )
     return switches
 
 

@@ -1,9 +1,11 @@
 """What this machine can do. Each `no_` function gives the reason why it cannot, or None."""
 
 import os
+import platform
 import shutil
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
@@ -13,7 +15,11 @@ CUDNN = "_native_cudnn"
 
 def nvidia_capability(device: torch.device) -> tuple[int, int]:
     """(0, 0) for other makers' devices."""
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" and not torch.version.hip else (0, 0)
+    return (
+        torch.cuda.get_device_capability(device)
+        if device.type == "cuda" and not torch.version.hip
+        else (0, 0)
+    )
 
 
 def first_line(error: BaseException) -> str:
@@ -38,6 +44,11 @@ def no_packing(dtype: torch.dtype) -> str | None:
     if dtype == torch.float16 and not torch.ops.mkldnn._is_mkldnn_fp16_supported():
         return "oneDNN has no fp16 for this CPU"
     return None
+
+
+def is_amd_cpu() -> bool:
+    listing = Path("/proc/cpuinfo")
+    return "AuthenticAMD" in (listing.read_text() if listing.exists() else platform.processor())
 
 
 def has_fast_bf16(device: torch.device) -> bool:

@@ -124,7 +124,9 @@ class FastEngine(PipelineEngine):
         for name, network in self.networks.items():
             own = name == "transformer_2" and wanted.guidance_2 is not None
             network.register_forward_pre_hook(double, with_kwargs=True, prepend=True)  # before the count
-            network.register_forward_hook(partial(guide, (wanted.guidance_2 if own else wanted.guidance) or 0))
+            network.register_forward_hook(
+                partial(guide, (wanted.guidance_2 if own else wanted.guidance) or 0)
+            )
 
     def _cache_steps(self, threshold: float) -> None:
         for name, network in self.networks.items():

@@ -19,7 +19,11 @@ def has_hardware(device: torch.device) -> bool:
     if device.type != "cuda":
         return device.type == "xpu"
     card = torch.cuda.get_device_properties(device)
-    return card.gcnArchName.startswith(AMD_ARCHITECTURES) if torch.version.hip else (card.major, card.minor) >= (8, 9)
+    return (
+        card.gcnArchName.startswith(AMD_ARCHITECTURES)
+        if torch.version.hip
+        else (card.major, card.minor) >= (8, 9)
+    )
 
 
 def check(settings: Settings, device: torch.device) -> None:

@@ -9,6 +9,8 @@ import torch
 from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_attention_fn
 from torch import Tensor, nn
 
+from genbench.workloads.fast_diffusion import cpu_attention
+
 T = TypeVar("T")
 
 
@@ -17,18 +19,19 @@ class Kernels:
     keeps_text: bool = False
     piece_rows: int | None = None  # tokens, over the whole batch, that pass through the layers together
     backend: AttentionBackendName | None = None  # of self-attention
+    onednn_attention: bool = False
     compiles: bool = False
     batch_varies: bool = False
     _compiled: dict[Callable[..., Any], Callable[..., Any]] = field(default_factory=dict)
-    _texts: dict[tuple[nn.Module, int], tuple[Tensor, Any]] = field(default_factory=dict)
+    _texts: dict[tuple[nn.Module, int, torch.Size], tuple[Tensor, Any]] = field(default_factory=dict)
 
     def of_text(self, owner: nn.Module, text: Tensor, make: Callable[[Tensor], T]) -> T:
-        """Made once for this very tensor. An equal prompt arrives as another tensor, and gains nothing."""
+        """Made once for the text at this address. An equal prompt arrives at another, and gains nothing."""
         if not self.keeps_text:
             return make(text)
-        key = (owner, id(text))
+        key = (owner, text.data_ptr(), text.shape)
         if key not in self._texts:
-            self._texts[key] = (text, make(text))  # holding the tensor keeps its id from being reused
+            self._texts[key] = (text, make(text))  # holding the tensor keeps its memory from being reused
         return self._texts[key][1]
 
     def forget(self) -> None:
@@ -49,7 +52,11 @@ class Kernels:
     def attend(self, attention: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Self-attention, from (batch, tokens, heads, channels) to (batch, tokens, width)."""
         shared = getattr(attention.processor, "_parallel_config", None)  # set when ranks split the sequence
-        return dispatch_attention_fn(query, key, value, backend=self.backend, parallel_config=shared).flatten(2)
+        if self.onednn_attention and shared is None:
+            return cpu_attention.attend(query, key, value).flatten(2)
+        return dispatch_attention_fn(query, key, value, backend=self.backend, parallel_config=shared).flatten(
+            2
+        )
 
     def by_pieces(self, function: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> Sequence[Tensor]:
         """A function that treats each token alone, applied to a few at a time.

@@ -11,11 +11,13 @@ USUAL_ROWS = 256  # a hint for the layout; any number works
 
 
 class Linear(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor | None, gelu: str | None = None) -> None:
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, activation: str = "none", variant: str = ""
+    ) -> None:
         super().__init__()
         self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), USUAL_ROWS)
         self.bias = None if bias is None else bias.detach().clone()
-        self.activation = ("gelu", [], gelu) if gelu else ("none", [], "")
+        self.activation = (activation, (), variant)
 
     def forward(self, states: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(states, self.packed, self.bias, *self.activation)
@@ -25,7 +27,7 @@ class Gated(nn.Module):
     def __init__(self, both: nn.Linear) -> None:
         super().__init__()
         weights, biases = both.weight.chunk(2), [None, None] if both.bias is None else both.bias.chunk(2)
-        self.value, self.gate = Linear(weights[0], biases[0]), Linear(weights[1], biases[1], gelu="none")
+        self.value, self.gate = Linear(weights[0], biases[0]), Linear(weights[1], biases[1], "gelu", "none")
 
     def forward(self, states: Tensor) -> Tensor:
         return self.value(states).mul_(self.gate(states))
@@ -34,7 +36,7 @@ class Gated(nn.Module):
 def install(module: nn.Module) -> None:
     for name, child in list(module.named_children()):
         if isinstance(child, GELU):
-            setattr(module, name, Linear(child.proj.weight, child.proj.bias, child.approximate))
+            setattr(module, name, Linear(child.proj.weight, child.proj.bias, "gelu", child.approximate))
         elif isinstance(child, GEGLU):
             setattr(module, name, Gated(child.proj))
         elif isinstance(child, nn.Linear):

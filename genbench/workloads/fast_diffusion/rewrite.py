@@ -9,7 +9,7 @@ from diffusers.models.attention_dispatch import AttentionBackendName
 from torch import nn
 
 from genbench.records import Settings
-from genbench.workloads.fast_diffusion import devices, fp8, packed, sdxl, wan, winograd
+from genbench.workloads.fast_diffusion import devices, fp8, packed, sdxl, wan
 from genbench.workloads.fast_diffusion.choice import Traits
 from genbench.workloads.fast_diffusion.kernels import Kernels, fuse_qkv
 
@@ -17,7 +17,9 @@ FAMILIES = {"video": wan, "image": sdxl}
 PIECE_ROWS = 256  # for each two threads
 
 
-def traits(settings: Settings, networks: Sequence[Any], latent_shape: Sequence[int], per_token: bool) -> Traits:
+def traits(
+    settings: Settings, networks: Sequence[Any], latent_shape: Sequence[int], per_token: bool
+) -> Traits:
     family = FAMILIES[settings.workload]
     blocks = [block for network in networks for block in family.blocks(network)]
     widest = max((block.attn1 for block in blocks), key=lambda attention: attention.inner_dim)
@@ -27,7 +29,6 @@ def traits(settings: Settings, networks: Sequence[Any], latent_shape: Sequence[i
         tokens=math.prod(latent_shape[2:]) // 4,  # 2 x 2 patches, or the UNet's first halving
         usual_blocks=all(map(family.is_usual, blocks)),
         per_token_timesteps=per_token,
-        wide_convolutions=any(winograd.suits(module) for network in networks for module in network.modules()),
     )
 
 
@@ -40,16 +41,19 @@ def denoisers(
         keeps_text="text-cache" in active,
         piece_rows=PIECE_ROWS * math.ceil(torch.get_num_threads() / 2) if "token-pieces" in active else None,
         backend=AttentionBackendName(backend) if backend else None,
+        onednn_attention="onednn-attention" in active,
         compiles="compile" in active,
         batch_varies=settings.batch_size > 1,
     )
+    family = FAMILIES[settings.workload]
     for network in networks:
-        blocks = FAMILIES[settings.workload].blocks(network)
-        for block in blocks:
-            if "fused-qkv" in active:
+        blocks = family.blocks(network)
+        if "fused-qkv" in active:
+            for block in blocks:
                 fuse_qkv(block.attn1)
-            if "packed-weights" in active:
-                packed.install(block)
+        if "packed-weights" in active:
+            for stack in family.stacks(network):
+                packed.install(stack)
         if settings.dtype == "fp8":
             fp8.quantise(blocks, device)
         if settings.workload == "image":
@@ -65,7 +69,6 @@ def decoder(vae: Any, active: Collection[str]) -> None:
     if "bf16-vae" in active:
         decode = vae.to(torch.bfloat16).decode
         vae.decode = lambda latents, **options: (decode(latents.bfloat16(), **options)[0].float(),)
-        active = set(active) - {"winograd"}
     _convolutions(vae.decoder, active)
 
 
@@ -75,5 +78,3 @@ def _convolutions(network: nn.Module, active: Collection[str]) -> None:
             if isinstance(module, nn.Conv2d | nn.Conv3d):
                 layout = torch.channels_last if module.weight.ndim == 4 else torch.channels_last_3d
                 module.weight.data = module.weight.data.to(memory_format=layout)
-    if "winograd" in active:
-        winograd.install(network)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from diffusers import Transformer2DModel
 from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor
@@ -19,6 +20,11 @@ from genbench.workloads.fast_diffusion.kernels import (
 
 def blocks(network: Any) -> list[Any]:
     return [module for module in network.modules() if isinstance(module, BasicTransformerBlock)]
+
+
+def stacks(network: Any) -> list[Any]:
+    """The modules that hold nearly all of the linear layers' work."""
+    return [module for module in network.modules() if isinstance(module, Transformer2DModel)]
 
 
 def is_usual(block: Any) -> bool:
@@ -42,7 +48,9 @@ def _forward(
     keys = kernels.of_text(block, encoder_hidden_states, partial(_keys, block.attn2))
     projected = kernels.by_pieces(partial(kernels.run, _before, block), hidden_states)
     attended = kernels.attend(block.attn1, *projected)
-    return kernels.by_pieces(lambda *piece: [kernels.run(_after, block, *piece, *keys)], hidden_states, attended)[0]
+    return kernels.by_pieces(
+        lambda *piece: [kernels.run(_after, block, *piece, *keys)], hidden_states, attended
+    )[0]
 
 
 def _keys(attention: Any, text: Tensor) -> tuple[Tensor, Tensor]:

@@ -26,6 +26,11 @@ def blocks(network: Any) -> list[Any]:
     return list(network.blocks)
 
 
+def stacks(network: Any) -> list[Any]:
+    """The modules that hold nearly all of the linear layers' work."""
+    return [network.blocks]
+
+
 def is_usual(block: Any) -> bool:
     return block.attn2.add_k_proj is None  # image-to-video models attend to an image too
 
