@@ -6,9 +6,10 @@ object in the environment variable DOUBLE, so that it reaches other processes to
 
 import json
 import os
+import signal
 import time
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +28,10 @@ TABLE = {name: f"tests.doubles:{name.title()}Double" for name in ("video", "imag
 class Behaviour:
     sleep_s: float = 0.0  # for each batch
     slowing_s: float = 0.0  # more for each sample made so far
-    fault: str | None = None  # error, oom, hang, nan, black, shape, cut or prompt
+    fault: str | None = None  # error, oom, hang, die, freeze, nan, black, shape, cut or prompt
+    odd_one: str | None = (
+        None  # a file: the process that makes it alone has the fault, and is 20 times slower
+    )
     fault_from: int = 0  # the count of samples, warm-up aside, after which the fault appears
     tokens: bool = True
     weights: str = "0" * 64
@@ -54,6 +58,11 @@ class Engine(BatchEngine):
     def __init__(self, workload):
         super().__init__()
         self.workload, self.behaviour, self.made = workload, behaviour(), 0
+        if self.behaviour.odd_one:
+            try:
+                Path(self.behaviour.odd_one).touch(exist_ok=False)
+            except FileExistsError:
+                self.behaviour = replace(self.behaviour, fault=None, sleep_s=self.behaviour.sleep_s / 20)
 
     def generate(self, batch):
         time.sleep(self.behaviour.sleep_s + self.behaviour.slowing_s * self.made)
@@ -69,6 +78,8 @@ class Engine(BatchEngine):
             raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
         if fault == "hang":
             time.sleep(60)
+        if fault in ("die", "freeze"):
+            os.kill(os.getpid(), signal.SIGKILL if fault == "die" else signal.SIGSTOP)
         if self.behaviour.log and real:
             with Path(self.behaviour.log).open("a") as log:
                 log.write(f"{sample.index}\n")

@@ -8,6 +8,8 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
+
 FORKS = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
 if sys.platform == "linux":
     FORKS.set_forkserver_preload(
@@ -53,7 +55,8 @@ def wait(process, seconds=120):
 
 
 def count_steps(arguments):
-    assert wait(process := start(arguments)) == 0
+    process = start(arguments)
+    assert wait(process) == 0
     return process.steps.value
 
 
@@ -62,3 +65,10 @@ def until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -3,7 +3,6 @@
 import os
 import secrets
 import socket
-import subprocess
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -41,7 +40,7 @@ class Crew:
     def __init__(self) -> None:
         self.peers: list[Peer] = []
         self.token = secrets.token_hex(16)
-        self._children: list[subprocess.Popen[bytes]] = []
+        self._children: launch.Children | None = None
 
     def gather(self, count: int) -> None:
         launched = machine.torchrun()
@@ -71,7 +70,8 @@ class Crew:
     def dismiss(self) -> None:
         for peer in self.peers:
             peer.link.close()
-        launch.end_ranks(self._children)
+        if self._children:
+            self._children.end()
         launch.recall()
 
     def _greet(self, link: Link) -> Peer:
@@ -85,7 +85,7 @@ class Crew:
             raise
 
     def _check_joining(self, count: int, deadline: float) -> None:
-        for child in self._children:
+        for child in self._children.processes if self._children else ():
             if child.poll() is not None:
                 raise RunError(
                     f"A rank ended with the code {child.returncode} as it started. See its message above."

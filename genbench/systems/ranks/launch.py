@@ -9,8 +9,9 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
@@ -41,9 +42,30 @@ class Invitation:
     node: int = 0
     local_rank: int = 0
     local_ranks: int = 1
+    scratch: str = ""  # a folder that its parent removes
 
 
-def start_rank(invitation: Invitation) -> "subprocess.Popen[bytes]":
+class Children:
+    """Ranks that this process has started. They are killed, not asked to stop: they hold nothing to save."""
+
+    def __init__(self, invitations: Sequence[Invitation] = ()) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="genbench-", ignore_cleanup_errors=True)
+        self.processes = [_start(replace(each, scratch=self._scratch.name)) for each in invitations]
+
+    def end(self) -> None:
+        for child in self.processes:
+            with suppress(OSError):
+                if hasattr(os, "killpg"):  # with the processes that it started, such as compilers
+                    os.killpg(child.pid, signal.SIGKILL)
+                child.kill()
+        deadline = time.monotonic() + REAP_S
+        while self.processes:
+            with suppress(subprocess.TimeoutExpired):
+                self.processes.pop().wait(max(deadline - time.monotonic(), 0))
+        self._scratch.cleanup()
+
+
+def _start(invitation: Invitation) -> "subprocess.Popen[bytes]":
     """The rank ends when its standard input closes, so it cannot outlive this process."""
     quiet = {} if os.environ.get("GENBENCH_DEBUG") else {"PYTHONWARNINGS": "ignore"}
     child = subprocess.Popen(
@@ -59,26 +81,12 @@ def start_rank(invitation: Invitation) -> "subprocess.Popen[bytes]":
     return child
 
 
-def end_ranks(children: "list[subprocess.Popen[bytes]]") -> None:
-    """With the processes that they started, such as compilers. A rank holds nothing that needs saving."""
-    for child in children:
-        with suppress(OSError):
-            if hasattr(os, "killpg"):
-                os.killpg(child.pid, signal.SIGKILL)
-            child.kill()
-    deadline = time.monotonic() + REAP_S
-    for child in children:
-        with suppress(subprocess.TimeoutExpired):
-            child.wait(max(deadline - time.monotonic(), 0))
-
-
-def invite(invitation: Invitation, count: int) -> "list[subprocess.Popen[bytes]]":
-    """Have `count` ranks started. Returns those that are this process's children."""
+def invite(invitation: Invitation, ranks: int) -> Children:
+    """Have that many started. Under torchrun only the first is this process's child."""
     if not machine.torchrun():
-        places = (replace(invitation, rank=n, local_rank=n, local_ranks=count) for n in range(count))
-        return [start_rank(place) for place in places]
+        return Children([replace(invitation, rank=n, local_rank=n, local_ranks=ranks) for n in range(ranks)])
     _order(asdict(invitation))
-    return [start_rank(_placed(invitation))]
+    return Children([_placed(invitation)])
 
 
 def recall() -> None:
@@ -130,16 +138,16 @@ def _placed(invitation: Invitation) -> Invitation:
 
 
 def _follow() -> int:
-    children: list[subprocess.Popen[bytes]] = []
+    children = Children()
     try:
         while True:
             key = str(next(_orders))
             while not _store().check([key]):
                 time.sleep(POLL_S)
             order = json.loads(_store().get(key))
-            end_ranks(children)
+            children.end()
             if "exit" in order:
                 return order["exit"]
-            children = [start_rank(_placed(Invitation(**order)))] if order else []
+            children = Children([_placed(Invitation(**order))] if order else [])
     finally:
-        end_ranks(children)
+        children.end()

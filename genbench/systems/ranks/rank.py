@@ -8,13 +8,19 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, NoReturn
+
+import numpy as np
 
 from genbench import threads
 from genbench.errors import GenbenchError
+from genbench.systems.ranks import judging
 from genbench.systems.ranks.launch import Invitation
-from genbench.systems.ranks.link import Link, silence_s
+from genbench.systems.ranks.link import Link, Message, silence_s
 from genbench.systems.ranks.replica import Member
 
 
@@ -32,22 +38,34 @@ def main() -> None:
         "hello", token=invitation.token, rank=invitation.rank, node=invitation.node, host=platform.node()
     )
     member = Member(link, invitation)
+    inbox: SimpleQueue[tuple[Message, list[np.ndarray]]] = SimpleQueue()
     with suppress(OSError):  # this thread only listens, so it notices a lost leader even if the work is stuck
         while True:
-            message, arrays = link.expect()
-            try:
-                member.handle(message, arrays, lambda error: _report(link, error))
-            except Exception as error:
-                _report(link, error)
+            message, arrays = received = link.expect()
+            match message["kind"]:
+                case "load":
+                    threads.start(partial(_reported, link, member.serve, message, arrays))
+                case "judge":
+                    files = iter(inbox.get, None)
+                    threads.start(partial(_reported, link, judging.serve, link, invitation, message, files))
+                case "file" | "measure":
+                    inbox.put(received)
+                case _:
+                    _reported(link, member.handle, message, arrays)
     _end()
 
 
-def _report(link: Link, error: BaseException) -> None:
-    """The leader ends the run, and with it this process."""
-    explained = isinstance(error, GenbenchError)
-    first_line = str(error).strip().partition("\n")[0]
-    trace = f"{type(error).__name__}: {first_line}\n{''.join(traceback.format_exception(error))}"
-    link.send("error", explained=explained, text=str(error) if explained else trace)
+def _reported(link: Link, function: Callable[..., None], *arguments: Any) -> None:
+    """On an error the leader ends the run, and with it this process."""
+    try:
+        function(*arguments)
+    except GenbenchError as error:
+        link.send("error", explained=True, text=str(error))
+    except BaseException as error:
+        first_line = str(error).strip().partition("\n")[0]
+        link.send(
+            "error", explained=False, text=f"{type(error).__name__}: {first_line}\n{traceback.format_exc()}"
+        )
 
 
 def _end_with_parent() -> None:

@@ -3,10 +3,9 @@
 import os
 import socket
 import sys
-import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from ipaddress import ip_address
 from itertools import islice
@@ -19,7 +18,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from genbench import energy, machine, threads
+from genbench import energy, machine
 from genbench.errors import RunError
 from genbench.records import Sample, Settings, Usage
 from genbench.systems import local
@@ -39,13 +38,12 @@ class Member:
         self._keys: dict[Request, int] = {}
         self._asked = True  # being ready is the first request for work
 
-    def handle(
-        self, message: Message, arrays: list[np.ndarray], report: Callable[[BaseException], None]
-    ) -> None:
+    def serve(self, order: Message, latent: Sequence[np.ndarray]) -> None:
+        """Load and work, in the calling thread, until the process ends."""
+        self._work(self._load(order, latent))
+
+    def handle(self, message: Message, arrays: list[np.ndarray]) -> None:
         match message["kind"]:
-            case "load":
-                working = threads.start(lambda: self._work(self._load(message, arrays)))
-                working.add_done_callback(lambda ended: report(ended.exception() or RunError("it stopped")))
             case "jobs":
                 audio = iter(arrays)
                 batch = {
@@ -78,39 +76,39 @@ class Member:
             "device": str(self.device),
             "threads": settings.threads or max(machine.default_threads() // place.local_ranks, 1),
         }
-        with tempfile.TemporaryDirectory() as scratch:
-            if latent:
-                latent[0].tofile(copy := Path(scratch, Path(settings.latent or "").name))
-                own["latent"] = str(copy)
-            workload: Workload = resolve_name(order["workload"])(settings.model_copy(update=own))
-            workload.check()
-            records = workload.prepare()
+        if latent:
+            latent[0].tofile(copy := Path(place.scratch, f"{place.rank}-{Path(settings.latent or '').name}"))
+            own["latent"] = str(copy)
+        workload: Workload = resolve_name(order["workload"])(settings.model_copy(update=own))
+        workload.check()
+        records = workload.prepare()
         check_same(
             "sha256 of the", order["assets"], {name: record.sha256 for name, record in records.items()}
         )
-        group = self._join(settings.ranks, order["scratch"]) if settings.ranks > 1 else None
+        group = self._join(settings.ranks) if settings.ranks > 1 else None
         engine, startup = local.load(workload, Placement(self.device, group))
         described = machine.describe().model_dump() if first else None
         self.link.send("answer", startup=startup.model_dump(), machine=described)
         return engine
 
-    def _join(self, ranks: int, scratch: str) -> Any:
+    def _join(self, ranks: int) -> Any:
         """Each replica is a world of its own, so that no collective makes one wait for another."""
         replica, rank = divmod(self.place.rank, ranks)
         launched = machine.torchrun()
         store: dist.Store
-        if launched and launched.processes > launched.here:
-            shared = dist.TCPStore(self.place.host, int(os.environ["MASTER_PORT"]), timeout=GROUP_TIMEOUT)
-            store = dist.PrefixStore(f"{self.place.token}/{replica}", shared)
-            if interface := _interface(
-                self.link.connection
-            ):  # gloo would go by the host's name, often wrongly
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        if launched:
+            address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            store = dist.PrefixStore(
+                f"{self.place.token}/{replica}", dist.TCPStore(*address, timeout=GROUP_TIMEOUT)
+            )
         else:  # a TCP store would listen on every interface
-            store = dist.FileStore(str(Path(scratch, f"replica-{replica}")), ranks)
+            store = dist.FileStore(str(Path(self.place.scratch, f"replica-{replica}")), ranks)
             store.set_timeout(GROUP_TIMEOUT)
+        if not launched or launched.processes == launched.here:
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 os.environ[name] = "lo0" if sys.platform == "darwin" else "lo"
+        elif interface := _interface(self.link.connection):  # gloo would go by the host's name, often wrongly
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if self.device.type != "cpu":
             torch.get_device_module(self.device).set_device(self.device)
         backend = dist.get_default_backend_for_device(self.device)

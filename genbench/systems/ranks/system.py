@@ -1,7 +1,5 @@
 """Replicas of one or more ranks each, fed from one queue."""
 
-import logging
-import tempfile
 import threading
 import time
 from collections import deque
@@ -22,8 +20,6 @@ from genbench.systems.ranks import totals
 from genbench.systems.ranks.crew import Crew, Peer
 from genbench.systems.ranks.link import Message
 from genbench.workloads.base import Output, Workload
-
-log = logging.getLogger(__name__)
 
 # The run's own timeout sees only that no replica finishes anything. These find one that hangs while others work.
 LEAST_PATIENCE_S = 600
@@ -49,7 +45,6 @@ class RankSystem:
         self.workload = workload
         self.capacity = workload.settings.workers * workload.settings.batch_size
         self._crew = Crew()
-        self._scratch = tempfile.TemporaryDirectory(prefix="genbench-", ignore_cleanup_errors=True)
         self._lock = threading.Lock()
         self._replicas: list[_Replica] = []
         self._waiting: deque[Job] = deque()
@@ -75,7 +70,6 @@ class RankSystem:
             settings=settings.model_dump(),
             libraries=machine.libraries(),
             assets={name: record.sha256 for name, record in self.workload.prepare().items()},
-            scratch=self._scratch.name,
         )
         return totals.startup(peers, reports)
 
@@ -100,7 +94,6 @@ class RankSystem:
             for replica in self._replicas:
                 replica.jobs.clear()
         self._crew.dismiss()
-        self._scratch.cleanup()
 
     def _ask_all(self, kind: str, arrays: Sequence[np.ndarray] = (), **fields: object) -> list[Message]:
         def watch() -> None:
