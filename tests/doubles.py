@@ -30,7 +30,7 @@ class Behaviour:
     slowing_s: float = 0.0  # more for each sample made so far
     fault: str | None = None  # error, oom, hang, die, freeze, nan, black, shape, cut or prompt
     odd_one: str | None = (
-        None  # a file: the process that makes it alone has the fault, and is 20 times slower
+        None  # a file: the process that makes it alone behaves so, and is 20 times slower
     )
     fault_from: int = 0  # the count of samples, warm-up aside, after which the fault appears
     tokens: bool = True
@@ -62,7 +62,7 @@ class Engine(BatchEngine):
             try:
                 Path(self.behaviour.odd_one).touch(exist_ok=False)
             except FileExistsError:
-                self.behaviour = replace(self.behaviour, fault=None, sleep_s=self.behaviour.sleep_s / 20)
+                self.behaviour = Behaviour(sleep_s=self.behaviour.sleep_s / 20)
 
     def generate(self, batch):
         time.sleep(self.behaviour.sleep_s + self.behaviour.slowing_s * self.made)

@@ -1,0 +1,76 @@
+"""However the work is spread over processes, on gloo, the outputs and the scores are those of one process."""
+
+import numpy as np
+import pytest
+
+from genbench.store import RunFolder
+
+COMMON = ("--samples", 4, "--scenario", "offline")
+
+
+def pixels(run):
+    folder = RunFolder(run.folder)
+    return np.stack([np.load(folder.raw(index)) for index in folder.run.fidelity]).astype(int)
+
+
+def same(spread, alone):
+    assert (spread.code, spread.result["verdict"]) == (0, "pass"), spread.said
+    difference = np.abs(pixels(spread) - pixels(alone))
+    assert difference.max() <= 1 and difference.mean() < 0.001
+    assert spread.result["work"] == alone.result["work"]
+    # A pixel that rounds the other way changes the MP4, and so the last digits of a score.
+    assert spread.result["accuracy"]["scores"] == pytest.approx(alone.result["accuracy"]["scores"], rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    "spread",
+    [
+        pytest.param("--workers 2", marks=pytest.mark.slow),
+        pytest.param("--ranks 2 --parallel ulysses", marks=pytest.mark.slow),
+        pytest.param("--ranks 2 --parallel guidance", marks=pytest.mark.slow),
+        pytest.param("--workers 2 --ranks 2", marks=pytest.mark.slow),
+        "--ranks 4",
+    ],
+)
+def test_videos(genbench, plain_profile, spread):
+    arguments = ("video", "--profile", plain_profile, *COMMON)
+    same(genbench(*arguments, *spread.split()), genbench(*arguments))
+
+
+@pytest.mark.slow
+def test_tokens_that_do_not_divide_evenly(genbench, tmp_path):
+    (profile := tmp_path / "odd.toml").write_text('base = "mini"\nbaseline = ""\n[generation]\nwidth = 48\n')
+    arguments = ("video", "--profile", profile, *COMMON)  # 5 x 3 x 3 tokens
+    same(genbench(*arguments, "--ranks", 2, "--parallel", "ulysses"), genbench(*arguments))
+
+
+def test_images_from_a_latent_file(genbench, tmp_path):
+    np.save(tmp_path / "noise.npy", np.random.RandomState(1).randn(1, 4, 8, 8).astype("float32"))
+    (profile := tmp_path / "own.toml").write_text('base = "mini"\nbaseline = ""\nlatent = "noise.npy"\n')
+    arguments = ("image", "--profile", profile, *COMMON, "--batch-size", 3)
+    same(genbench(*arguments, "--ranks", 2), genbench(*arguments))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["reference", "fast"])
+def test_transcripts(genbench, plain_profile, engine):
+    arguments = ("speech", "--profile", plain_profile, "--samples", 10, "--batch-size", 2, "--dtype", "fp32")
+    spread, alone = (genbench(*arguments, "--engine", engine, "--workers", count) for count in (2, 1))
+    assert spread.code == 0
+    assert spread.result["accuracy"]["scores"] == alone.result["accuracy"]["scores"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("image --ranks 4", "can only spread a sample's two guidance passes"),
+        ("image --ranks 2 --guidance 1", "--guidance over 1"),
+        ("video --ranks 4 --parallel guidance", "takes --ranks 2"),
+        ("video --ranks 3", "2 attention heads"),
+        ("video --parallel ulysses", "needs --ranks"),
+        ("video --ranks 2 --engine fast --step-cache 0.1", "works on one rank"),
+    ],
+)
+def test_what_cannot_be_spread_is_refused_before_loading(genbench, arguments, words):
+    run = genbench(*arguments.split())
+    assert (run.code, words in run.said, run.folder.exists()) == (2, True, False), run.said
