@@ -25,8 +25,9 @@ def show(made: comparison.Comparison, screen: Console) -> None:
         screen.print(_grid(table, screen.width))
         for group in table.groups:
             if group.apart:
-                lead = plain(f"The group of {group.entries[0].row.name}", "yellow")
-                screen.print(lead + plain(f" is ranked apart, being {group.apart}."))
+                screen.print(
+                    plain(f"The group of {group.entries[0].row.name}: ", "yellow") + plain(group.apart)
+                )
             for answer in wording.answers(table, group) if group.ranked else ():
                 lead = plain(f"{answer.question}: {answer.name}", "bold")
                 screen.print(lead + plain(f", {answer.figure}. {answer.detail}"))
@@ -36,7 +37,7 @@ def show(made: comparison.Comparison, screen: Console) -> None:
                 remarks.setdefault(text, []).append(entry.row.name)
         for text, names in remarks.items():
             screen.print(plain(f"- {', '.join(names)}: ", "yellow") + plain(text))
-        for text in wording.footnotes(table):
+        for text in wording.footnotes(table, made):
             screen.print(plain(text, "dim"))
 
 
@@ -57,7 +58,7 @@ def _grid(table: comparison.Table, width: int) -> Table:
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for name in headers:
         justify: JustifyMethod = "left" if name in ("System", "Verdict") else "right"
-        grid.add_column(name, justify=justify, overflow="fold", no_wrap=roomy and name != "System")
+        grid.add_column(plain(name), justify=justify, overflow="fold", no_wrap=roomy and name != "System")
     for place, group in enumerate(lines):
         if place:
             grid.add_row()
@@ -68,30 +69,34 @@ def _grid(table: comparison.Table, width: int) -> Table:
 
 
 def _cells(entry: comparison.Entry, table: comparison.Table) -> dict[str, Text]:
+    """Units stand in the headers, to save width."""
     row, standing = entry.row, entry.standing
 
     def stacked(first: str, second: str = "") -> Text:
         return plain(first) + plain(f"\n{second}" if second else "", "dim")
 
     gap, star = standing.time_against_best, "*" if row.score_note else ""
-    system = row.result_id or ", ".join(
-        filter(None, (row.hardware if row.accelerator else "", row.precision))
-    )
-    return {
+    speed = wording.figure(standing.value) if standing.value else wording.speed(entry)
+    cells = {
         "#": plain(standing.rank or "-"),
-        "System": stacked(row.name, "" if row.result_id else system),
+        "System": stacked(row.name, row.hardware if row.accelerator and row.kind == "run" else ""),
         "Verdict": plain(row.verdict, STYLES[row.verdict]),
-        table.metric.label: stacked(wording.speed(entry), wording.speed_interval(entry)),
-        "Time against\nthe fastest": stacked(wording.ratio(gap.value), wording.certainty(gap))
+        f"{table.metric.label}\n{standing.unit}": stacked(speed, wording.speed_interval(entry)),
+        "Time against\nthe fastest": stacked(
+            wording.ratio(gap.value), wording.certainty(gap).replace(", ", "\n")
+        )
         if gap
         else plain(""),
-        "Quality": plain(
-            "\n".join(text.replace("Word accuracy ", "") + star for text in wording.quality(row))
-        ),
-        "Energy": plain(wording.energy(row)),
-        f"Cost per\n{buying.PRICED_UNITS[row.workload]}": plain(
-            wording.price(standing.costs[0]) if standing.costs else ""
-        ),
+    }
+    for name in comparison.MAIN_SCORES[row.workload]:
+        text = wording.score(name, row.scores[name]) + star if name in row.scores else ""
+        cells[wording.score_name(name).replace(" ", "\n")] = plain(text)
+    currencies = {one.standing.costs[0].currency for one in table.entries if one.standing.costs} - {None}
+    shared = f" {currencies.pop()}" if len(currencies) == 1 else ""
+    price = wording.price(standing.costs[0]).removesuffix(shared) if standing.costs else ""
+    return cells | {
+        f"Joules per\n{comparison.OUTPUTS[row.workload][:-1]}": plain(wording.energy(row).removesuffix(" J")),
+        f"{shared.strip() or 'Cost'} per\n{buying.PRICED_UNITS[row.workload]}": plain(price),
         "Machines": plain(standing.machines_needed or ""),
         "MLPerf ID": plain(row.result_id or ""),
     }
@@ -102,8 +107,15 @@ def _buying(entry: comparison.Entry, daily_volume: float | None) -> Iterator[str
     if row.joules_per_sample:
         watts = f", {wording.figure(row.mean_watts)} W," if row.mean_watts else ""
         yield f"Energy{watts} is of {row.energy_scope}."
-    if standing.costs and (per_day := standing.costs[0].per_day):
-        volume = f"{daily_volume:,.10g} {buying.VOLUME_UNITS[row.workload]}"
-        yield f"{volume} a day cost {money(per_day)} {standing.costs[0].currency} in rent."
+    for quote in standing.costs[:1]:
+        bills = (
+            [f"{money(quote.timed_phase)} {quote.currency} for the timed phase"] if quote.timed_phase else []
+        )
+        if quote.per_day:
+            volume = f"{daily_volume:,.10g} {buying.VOLUME_UNITS[row.workload]}"
+            bills.append(f"{money(quote.per_day)} {quote.currency} for {volume} a day")
+        if bills:
+            seller = f" from {quote.offer.seller}" if quote.offer and quote.offer.seller else ""
+            yield f"Rent{seller}: {'; '.join(bills)}."
     if standing.break_even:
         yield f"Buy or rent: {wording.buy_or_rent(standing.break_even)}."

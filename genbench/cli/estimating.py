@@ -119,7 +119,7 @@ def _show(found: "Estimate", json: bool) -> None:
 
 
 def _rows(found: "Estimate") -> Iterator[tuple[str, str]]:
-    from genbench.cli.summary import UNITS, seconds
+    from genbench.cli.summary import UNITS
     from genbench.report.cost import money
     from genbench.run.fit import in_words
 
@@ -132,16 +132,16 @@ def _rows(found: "Estimate") -> Iterator[tuple[str, str]]:
     yield "System", f"{system} ({found.device}), {found.dtype}"
     needed = f"about {in_words(memory.needed_bytes)} of {in_words(memory.device_bytes)}"
     yield "Memory", f"{'fits' if memory.fits else 'DOES NOT FIT'}: {needed}"
-    yield "Each sample", f"about {seconds(found.seconds_per_sample)}"
+    yield "Each sample", f"about {_duration(found.seconds_per_sample)}"
     for name, stage in found.stages.items():
         how = {
             "whole": "timed whole",
             "operations": "summed from its operations",
             "extrapolated": f"extrapolated from as few as 1/{1 / stage.token_share:,.0f} of the tokens",
         }
-        yield f"  {name}", f"{seconds(stage.seconds)}, {how[stage.method]}"
-    yield "Timed phase", f"about {_duration(found.timed_hours)} for {found.timed_samples:,} {unit}"
-    whole = f"about {_duration(found.run_hours)} for {found.made_samples:,} {unit}"
+        yield f"  {name}", f"{_duration(stage.seconds)}, {how[stage.method]}"
+    yield "Timed phase", f"about {_duration(found.timed_hours * 3600)} for {found.timed_samples:,} {unit}"
+    whole = f"about {_duration(found.run_hours * 3600)} for {found.made_samples:,} {unit}"
     yield (
         "Whole run",
         f"{whole}, with the warm-up and the scored set; downloading, loading and scoring are extra",
@@ -157,10 +157,12 @@ def _rows(found: "Estimate") -> Iterator[tuple[str, str]]:
         yield "Note", note
 
 
-def _duration(hours: float) -> str:
-    if hours >= 1:
-        return f"{hours:,.{0 if hours >= 100 else 1}f} h"
-    return f"{hours * 60:.1f} min" if hours * 60 >= 1 else f"{hours * 3600:.2g} s"
+def _duration(seconds: float) -> str:
+    """To three digits, since more would claim what an estimate cannot know."""
+    from genbench.report.wording import figure
+
+    size, unit = (3600, "h") if seconds >= 3600 else (60, "min") if seconds >= 600 else (1, "s")
+    return f"{figure(float(f'{seconds / size:.3g}'))} {unit}"
 
 
 COMMANDS = (estimate,)

@@ -11,17 +11,13 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-from rich.table import Table
 
 from genbench import derive, machine
-from genbench.cli import console, summary
+from genbench.cli import comparison_table, console
 from genbench.cli.stopping import stoppable
 from genbench.errors import InputError, Interrupted
-from genbench.gate import BASELINE_FACTORS
 from genbench.names import WorkloadName
-from genbench.report import compare_page
+from genbench.report import compare_page, comparison, pages, sources
 from genbench.result import Result
 from genbench.run import fit, grid, resolve
 from genbench.run.options import Limits, Options
@@ -67,16 +63,16 @@ def sweep(name: WorkloadName, options: Options, limits: Limits | None, json: boo
         except Interrupted as stop:
             log.warning("%s To go on, run the same command with --output %s", stop, root)
             code = stop.exit_code
-    fastest = _report(root, outcomes, json)
-    unfinished = any(result and result.verdict == "incomplete" for result in outcomes.values())
-    return code or (3 if unfinished else 0 if fastest else 1 if any(outcomes.values()) else 2)
+    _report(root, outcomes, json)
+    verdicts = {result.verdict for result in outcomes.values() if result}
+    return code or (3 if "incomplete" in verdicts else 0 if "pass" in verdicts else 1 if verdicts else 2)
 
 
 def _gated_already(options: Options, has_bar: bool) -> bool:
-    """A profile's threshold and shipped baseline hold only for its own model and inputs."""
-    return has_bar and not any(
-        vars(options).get(key) for key in ("model", "prompts", "dataset", "pack", "language")
-    )
+    """A profile's threshold and shipped baseline hold only for its own model, inputs and judges."""
+    given = vars(options)
+    own = not any(given.get(key) for key in ("model", "prompts", "dataset", "pack", "language"))
+    return has_bar and own and given.get("variant", "reference") == "reference"
 
 
 def _flags(options: Options | Limits) -> list[str]:
@@ -95,7 +91,11 @@ def _run(name: WorkloadName, options: Options, limits: Limits, path: Path) -> Re
         if (result := derive.result(folder)).verdict != "incomplete":
             return result
         command = ["resume", str(path)]
-    command += ["--json", *_flags(replace(limits, time_limit=None))]
+    _launch([*command, "--json", *_flags(replace(limits, time_limit=None))])
+    return derive.result(RunFolder(path)) if (path / "run.json").exists() else None
+
+
+def _launch(command: list[str]) -> None:
     with subprocess.Popen([*PROGRAM, *command], stdout=subprocess.DEVNULL) as process:
         try:
             while process.poll() is None:
@@ -107,51 +107,30 @@ def _run(name: WorkloadName, options: Options, limits: Limits, path: Path) -> Re
             finally:
                 process.kill()
             raise
-    return derive.result(RunFolder(path)) if (path / "run.json").exists() else None
 
 
 def _settings(command: str) -> str:
     return command.partition(" --json")[0]
 
 
-def _speed(result: Result) -> float:
-    """Higher is faster, by the scenario's own figure."""
-    figures = result.performance
-    if result.scenario in ("offline", "server"):
-        return figures.samples_per_s or 0
-    return -((figures.latency_s.p90 if result.scenario == "single-stream" else figures.latency_s.p99) or 0)
-
-
-def _report(root: Path, outcomes: dict[str, Result | None], json: bool) -> str | None:
-    results = {label: result for label, result in outcomes.items() if result}
-    passed = {label: result for label, result in results.items() if result.verdict == "pass"}
-    fastest = max(passed, key=lambda label: _speed(passed[label]), default=None)
-    table = Table("Point", "Verdict", "Samples/s", "p90 latency", "Scores", "Division", box=None)
-    rows: list[dict[str, Any]] = []
-    for label, result in outcomes.items():
-        rows.append({"point": label, "folder": str(root / label), "result": result and result.model_dump()})
-        if result is None:
-            table.add_row(console.plain(label), "refused")
-            continue
-        figures, scores = result.performance, result.accuracy.scores or {}
-        table.add_row(
-            console.plain(label, "bold" if label == fastest else ""),
-            console.plain(result.verdict, summary.STYLES[result.verdict]),
-            f"{figures.samples_per_s:.4g}" if figures.samples_per_s else "",
-            summary.seconds(figures.latency_s.p90) if result.scenario != "offline" else "",
-            ", ".join(f"{key} {value:.2f}" for key, value in scores.items() if key in BASELINE_FACTORS),
-            result.division,
-        )
+def _report(root: Path, outcomes: dict[str, Result | None], json: bool) -> None:
     screen = console.errors if json else console.output
-    screen.print("\n", table)
-    for note in {result.accuracy.note for result in results.values() if result.accuracy.note}:
-        screen.print(note)
-    screen.print(
-        console.plain(f"\nFastest that passes: {fastest}" if fastest else "\nNo point passed.", "bold")
-    )
-    if results:
-        compare_page.write([root / label for label in results], root / "sweep.html")
+    fastest = None
+    if folders := [root / label for label, result in outcomes.items() if result]:
+        made = comparison.build(sources.read(folders), is_sweep=True)
+        # A table lists what passed first, the fastest at the top.
+        fastest = next((entry.row.name for entry in made.entries if entry.row.verdict == "pass"), None)
+        pages.save(root / "sweep.html", compare_page.render(made))
+        comparison_table.show(made, screen)
+    screen.print()
+    if refused := [label for label, result in outcomes.items() if not result]:
+        screen.print(console.plain(f"Refused, for the reasons above: {', '.join(refused)}", "yellow"))
+    screen.print(console.plain(f"Use: {grid.flags(fastest)}" if fastest else "No point passed.", "bold"))
+    if folders:
         screen.print(console.plain(f"Speed against quality: {root / 'sweep.html'}"), soft_wrap=True)
     if json:
-        print(json_format.dumps({"fastest": fastest, "points": rows}, indent=2))
-    return fastest
+        points = [
+            {"point": label, "folder": str(root / label), "result": result and result.model_dump()}
+            for label, result in outcomes.items()
+        ]
+        print(json_format.dumps({"fastest": fastest, "points": points}, indent=2))

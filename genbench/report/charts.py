@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from genbench.result import Interval
 
 WIDTH, HEIGHT = 560, 320  # px
-LEFT, RIGHT, TOP, BOTTOM = 62, WIDTH - 14, 12, HEIGHT - 44
+LEFT, RIGHT, TOP, BOTTOM = 80, WIDTH - 14, 12, HEIGHT - 44
 LETTER_PX, LINE_PX = 5.8, 13
 LONGEST_LABEL = 30
 LOG_ABOVE = 30  # the ratio of the largest value to the smallest
@@ -80,11 +80,19 @@ def axis(values: Sequence[float], label: str, *, upright: bool = False, zero: bo
 
 
 def scatter(
-    title: str, points: Sequence[Point], x_label: str, y_label: str, note: str, limits: Sequence[float] = ()
+    title: str,
+    points: Sequence[Point],
+    x_label: str,
+    y_label: str,
+    note: str,
+    limits: Sequence[float] = (),
+    zero: bool = False,
 ) -> Chart:
+    """With `zero`, the upright axis starts there, unless its values call for a log scale."""
     xs = [value for point in points for value in (point.x, *(point.x_span or ()))]
     ys = [value for point in points for value in (point.y, *(point.y_span or ()))]
-    x, y = axis(xs, x_label), axis([*ys, *limits], y_label, upright=True)
+    zero = zero and max(ys) <= LOG_ABOVE * min(ys)
+    x, y = axis(xs, x_label), axis([*ys, *limits, *[0] * zero], y_label, upright=True, zero=zero)
     marks = [("threshold", limit) for limit in limits]
     note += " Hollow points are not ranked." if any("unranked" in point.style for point in points) else ""
     return Chart(title, x, y, note, points, _place_labels(points, x, y), y_marks=marks)

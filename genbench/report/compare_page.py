@@ -2,16 +2,11 @@
 
 import datetime
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 
-from genbench.report import buying, charts, comparison, cost, pages, sources, wording
+from genbench.report import buying, charts, comparison, cost, pages, wording
 from genbench.report.comparison import MAIN_SCORES, Comparison, Entry, Table
 from genbench.result import STANDING, Interval
-
-
-def write(run_folders: Sequence[Path], target: Path) -> None:
-    pages.save(target, render(comparison.build(sources.read(run_folders))))
 
 
 def render(made: Comparison) -> str:
@@ -60,7 +55,7 @@ def _cost_charts(table: Table) -> Iterator[charts.Chart]:
         if len(points) > 1:
             label = f"{currency} per {buying.PRICED_UNITS[table.workload]}"
             note = f"Best at the bottom {'left' if table.metric.is_latency else 'right'}."
-            yield charts.scatter("Cost against speed", points, _speed_label(table), label, note)
+            yield charts.scatter("Cost against speed", points, _speed_label(table), label, note, zero=True)
 
 
 def _quality_charts(table: Table) -> Iterator[charts.Chart]:

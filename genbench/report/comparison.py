@@ -26,6 +26,7 @@ MAIN_SCORES: dict[WorkloadName, tuple[str, ...]] = {
     "speech": ("word_accuracy",),
 }
 FIELDS_NAMED = 4
+SWEPT = ("steps", "division")  # a sweep's points may differ in these, since one baseline gates them all
 
 
 class Standing(Record):
@@ -59,7 +60,7 @@ class Entry:
 class Group:
     entries: list[Entry]
     ranked: bool
-    apart: str = ""  # how it differs from the nearest earlier group
+    apart: str = ""  # a sentence on how it differs from the nearest earlier group
 
 
 @dataclass(frozen=True)
@@ -78,10 +79,15 @@ class Table:
 class Comparison:
     tables: list[Table]
     daily_volume: float | None = None
+    is_sweep: bool = False
 
     @property
     def entries(self) -> list[Entry]:
         return [entry for table in self.tables for entry in table.entries]
+
+    @property
+    def has_official(self) -> bool:
+        return any(entry.row.kind != "run" for entry in self.entries)
 
 
 @dataclass
@@ -89,20 +95,32 @@ class _Context:
     rows: Sequence[Row]
     offers: Sequence[Offer]
     daily_volume: float | None
+    is_sweep: bool
     groups: list[list[Row]] = field(default_factory=list)
 
+    def basis(self, row: Row) -> dict[str, Any]:
+        """What must be equal for a ranking. Hardware, precision and engine are what is being compared."""
+        named = {name: getattr(row, name) for name in ("workload", "scenario", "model", "inputs", "division")}
+        fields = named | row.generation | row.traffic
+        return {name: value for name, value in fields.items() if not (self.is_sweep and name in SWEPT)}
 
-def build(rows: Sequence[Row], offers: Sequence[Offer] = (), daily_volume: float | None = None) -> Comparison:
+
+def build(
+    rows: Sequence[Row],
+    offers: Sequence[Offer] = (),
+    daily_volume: float | None = None,
+    is_sweep: bool = False,
+) -> Comparison:
     for name in dict.fromkeys(offer.system for offer in offers):
         if not any(row.answers_to(name) for row in rows):
             known = "; ".join(list(dict.fromkeys(row.name for row in rows))[:6])
             log.warning("The offer for %r matches no row, and is not used. Rows include: %s.", name, known)
-    context = _Context(rows, offers, daily_volume)
+    context = _Context(rows, offers, daily_volume, is_sweep)
     tasks: dict[tuple[str, ...], list[Row]] = defaultdict(list)
     for row in sorted(rows, key=lambda row: get_args(WorkloadName).index(row.workload)):
         tasks[row.workload, row.scenario, row.model, row.inputs].append(row)
     tables = [_table(members, context) for members in tasks.values()]
-    return Comparison(tables, daily_volume)
+    return Comparison(tables, daily_volume, is_sweep)
 
 
 def _metric(rows: Sequence[Row]) -> Metric:
@@ -117,14 +135,8 @@ def _metric(rows: Sequence[Row]) -> Metric:
     return Metric(f"p{share}_latency_s", f"p{share} latency", "s", share / 100)
 
 
-def _basis(row: Row) -> dict[str, Any]:
-    """What must be equal for a ranking. Hardware, precision and engine are what is being compared."""
-    named = {name: getattr(row, name) for name in ("workload", "scenario", "model", "inputs", "division")}
-    return named | row.generation | row.traffic
-
-
-def _differing(row: Row, other: Row) -> dict[str, str]:
-    ours, theirs = _basis(row), _basis(other)
+def _differing(row: Row, other: Row, context: _Context) -> dict[str, str]:
+    ours, theirs = context.basis(row), context.basis(other)
     names = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
     if "workload" in names:
         names = ["workload"]
@@ -135,13 +147,19 @@ def _differing(row: Row, other: Row) -> dict[str, str]:
     found = {
         name: "negative_prompt differs"
         if name == "negative_prompt"
-        else f"{name} is {ours.get(name, 'unset')}, not {theirs.get(name, 'unset')}"
+        else f"{name} {ours.get(name, 'unset')}, not {theirs.get(name, 'unset')}"
         for name in names
     }
     if not found and row.mlperf_comparable != other.mlperf_comparable:
         which = "is" if row.mlperf_comparable else "is not"
         return {"timing": f"timing {which} a valid LoadGen run of MLPerf's 600 s"}
     return found
+
+
+def _might_be_mistaken(row: Row, other: Row) -> bool:
+    """Nobody expects MLPerf's own tables for two scenarios to be ranked together."""
+    listed = row.kind == other.kind == "published"
+    return row.workload == other.workload and not (listed and row.scenario != other.scenario)
 
 
 def _in_words(differing: dict[str, str]) -> str:
@@ -168,7 +186,7 @@ def _table(rows: Sequence[Row], context: _Context) -> Table:
     alike: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
         if not _obstacle(row, metric):
-            alike[repr(sorted(_basis(row).items()))].append(row)
+            alike[repr(sorted(context.basis(row).items()))].append(row)
     sets: list[list[Row]] = []
     for members in alike.values():
         official = any(row.kind != "run" for row in members)
@@ -177,10 +195,11 @@ def _table(rows: Sequence[Row], context: _Context) -> Table:
     sets = [sorted(members, key=slowness) for members in sets if len(members) > 1]
     groups = []
     for members in sets:
-        leaders = [earlier[0] for earlier in context.groups if earlier[0].workload == members[0].workload]
-        nearest = min(leaders, key=lambda leader: len(_differing(members[0], leader)), default=None)
-        differing = _differing(members[0], nearest) if nearest else {}
-        apart = f"unlike {nearest.name}: {_in_words(differing)}" if nearest else ""
+        first = members[0]
+        leaders = [earlier[0] for earlier in context.groups if _might_be_mistaken(first, earlier[0])]
+        nearest = min(leaders, key=lambda leader: len(_differing(first, leader, context)), default=None)
+        differing = _differing(first, nearest, context) if nearest else {}
+        apart = f"Ranked apart from {nearest.name}: {_in_words(differing)}." if nearest else ""
         context.groups.append(members)
         entries = [
             _entry(row, metric, context, group=len(context.groups), differs_in=list(differing), **place)
@@ -199,33 +218,41 @@ def _table(rows: Sequence[Row], context: _Context) -> Table:
 
 def _places(members: Sequence[Row], metric: Metric) -> Iterator[dict[str, Any]]:
     best = members[0]
-    yield {"rank": 1}
+    yield {"rank": 1, "flags": list(_open_point(best, members))}
     for place, row in enumerate(members[1:], 1):
         yield {
             "rank": place + 1,
             "time_against_best": differences.in_time(row, best, metric),
             "time_against_next_better": differences.in_time(row, members[place - 1], metric),
             "score_against_best": differences.in_score(row, best, MAIN_SCORES[row.workload][0]),
-            "flags": list(_flags(row, best)),
+            "flags": [*_open_point(row, members), *_flags(row, best)],
         }
+
+
+def _open_point(row: Row, members: Sequence[Row]) -> Iterator[str]:
+    """Only a sweep ranks the divisions together."""
+    if row.division == "open" and any(other.division == "closed" for other in members):
+        yield "It is outside MLPerf's closed division."
 
 
 def _unranked(row: Row, metric: Metric, context: _Context) -> Entry:
     # A published row that has no settings of its own is no yardstick.
     others = [other for other in context.rows if other is not row and other.generation]
+    if row.kind == "published":
+        others = [other for other in others if _might_be_mistaken(row, other)]
     nearest = min(
         others if row.generation else [],
         key=lambda other: (
             other.workload != row.workload,
             other.scenario != row.scenario,
-            other.verdict != "pass" or bool(other.barred),
-            len(_differing(row, other)),
+            bool(_obstacle(other, metric)),
+            len(_differing(row, other, context)),
         ),
         default=None,
     )
-    differing = _differing(row, nearest) if nearest else {}
+    differing = _differing(row, nearest, context) if nearest else {}
     reason = _obstacle(row, metric)
-    if nearest and (nearest.kind == row.kind == "run" or reason):
+    if nearest and (reason or _obstacle(nearest, metric)):
         differing.pop("timing", None)
     unlike = f"unlike {nearest.name}: {_in_words(differing)}" if nearest and differing else None
     if reason and unlike and "workload" not in differing:
@@ -244,7 +271,7 @@ def _flags(row: Row, other: Row) -> Iterator[str]:
     """Differences that leave the settings equal, but may mean that the work was not."""
     for name, label in (("timesteps", "noise schedule"), ("passes", "count of network passes")):
         ours, theirs = getattr(row, name), getattr(other, name)
-        if ours and theirs and ours != theirs:
+        if ours and theirs and ours != theirs and row.generation == other.generation:
             yield f"Its {label} differs from that of {other.name}."
     if row.server and other.server and row.server != other.server:
         changes = [
@@ -268,8 +295,8 @@ def _flags(row: Row, other: Row) -> Iterator[str]:
 
 def _entry(row: Row, metric: Metric, context: _Context, **fields: Any) -> Entry:
     offers = [offer for offer in context.offers if row.answers_to(offer.system)]
-    priced = offers or (context.offers and row.kind == "run")
     rate, volume = buying.per_second(row), context.daily_volume
+    priced = offers or (context.offers and row.kind == "run" and rate)
     shared = row.scenario in ("offline", "server") and row.samples_per_s and row.accelerators
     standing = Standing(
         metric=metric.name,

@@ -69,6 +69,7 @@ def _cells(entry: Entry) -> dict[str, Any]:
         "cost": quote and ("incomplete" if quote.amount is None else quote.amount),
         "currency": quote and quote.currency,
         "cost_per": quote and quote.per,
+        "cost_of_timed_phase": quote and quote.timed_phase,
         "offer": quote and wording.terms(quote),
         "machines_needed": standing.machines_needed,
         "cost_per_day": quote and quote.per_day,

@@ -106,6 +106,8 @@ def _marked(measurement: Measurement, scores: Scores) -> list[tuple[str, str]]:
     for equal, run in groupby(Levenshtein.opcodes(said, heard), lambda step: step.tag == "equal"):
         steps = list(run)
         first, last = steps[0], steps[-1]
-        words += [("same" if equal else "wrong", word[:40]) for word in heard[first.dest_start : last.dest_end]]
+        words += [
+            ("same" if equal else "wrong", word[:40]) for word in heard[first.dest_start : last.dest_end]
+        ]
         words += [("missed", word[:40]) for word in said[first.src_start : last.src_end] if not equal]
     return [*words[:LONGEST_TRANSCRIPT], ("same", "\u2026")] if cut else words

@@ -87,7 +87,7 @@ class Row(Record):
 
     def answers_to(self, name: str) -> bool:
         def tidy(text: str) -> str:
-            return " ".join(text.casefold().replace("\xd7", "x").split()).rstrip("/\\")
+            return " ".join(text.casefold().replace("\xd7", "x").split()).removeprefix("./").rstrip("/\\")
 
         return tidy(name) in [
             tidy(own) for own in (self.name, self.source, self.result_id, self.hardware) if own

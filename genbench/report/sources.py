@@ -19,22 +19,27 @@ DEEPEST = 8  # from above the rounds' repositories down to a scenario's folder
 def read(paths: Sequence[Path], with_published: bool = False) -> list[Row]:
     rows: list[Row] = []
     seen: set[Path] = set()
+    barren: list[Path] = []
     for path in paths:
         if not path.exists():
             raise InputError(f"{path} does not exist. Name a run folder, as a run prints it when it ends.")
         if path.is_file() and (path.parent / "run.json").is_file():
             path = path.parent
-        places = list(_results_under(path)) if path.is_dir() else [path]
+        places = list(_results_under(path)) if path.is_dir() else [path] * (path.suffix.lower() == ".json")
         fresh = [place for place in places if place.resolve() not in seen]
         seen.update(place.resolve() for place in places)
         found = [row for place in fresh for row in _read(place)]
-        # `compare results/*` also names the folder that the last comparison was written to.
-        if not found and fresh == places and not (path / "comparison.json").is_file():
-            raise InputError(
-                f"{path} holds no run (a run.json) and no MLPerf result for {', '.join(published.MODELS)} "
-                "(a performance/run_1/mlperf_log_detail.txt). Name a folder that does."
-            )
+        if not found and fresh == places:
+            barren.append(path)
         rows += found
+    if barren and not rows:
+        raise InputError(
+            f"{barren[0]} holds no run (a run.json) and no MLPerf result for {', '.join(published.MODELS)} "
+            "(a performance/run_1/mlperf_log_detail.txt, or a summary in JSON). Name a folder that does."
+        )
+    # `compare results/*` also names the baselines, and the folder that the last comparison was written to.
+    if passed_over := [str(path) for path in barren if not (path / "comparison.json").is_file()]:
+        log.warning("Passed over, for holding no result: %s.", ", ".join(passed_over))
     if with_published:
         workloads = {row.workload for row in rows}
         listed = {(row.result_id, row.workload, row.scenario) for row in rows}

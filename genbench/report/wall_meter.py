@@ -55,7 +55,7 @@ class Log:
 
 def read(path: Path) -> Log:
     known = POWER_COLUMNS | ENERGY_COLUMNS
-    rows = tables.read_rows(path, list(known))
+    rows = tables.read_rows(path, list(dict.fromkeys(["watts", "kw", "wh", "kwh", *known])))
     column = tables.choose_column(rows, list(POWER_COLUMNS), list(ENERGY_COLUMNS))
     present = list(dict.fromkeys(name for row in rows[:100] for name in row.cells))
     times = [

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from genbench.report import buying, differences
 from genbench.report.buying import BreakEven, Quote
-from genbench.report.comparison import MAIN_SCORES, OUTPUTS, Entry, Group, Table
+from genbench.report.comparison import MAIN_SCORES, OUTPUTS, Comparison, Entry, Group, Table
 from genbench.report.cost import HOUR_S, money
 from genbench.report.differences import Difference, Metric
 from genbench.report.rows import Row
@@ -62,6 +62,12 @@ def speed(entry: Entry) -> str:
     return f"{figure(entry.row.tokens_per_s)} tokens/s" if entry.row.tokens_per_s else "not timed"
 
 
+def link_text(table: Table, made: Comparison) -> str:
+    """With the model, where the workload and scenario alone would name two tables."""
+    alike = [one for one in made.tables if (one.workload, one.scenario) == (table.workload, table.scenario)]
+    return f"{table.workload.capitalize()}, {table.scenario}" + (f": {task(table)}" if len(alike) > 1 else "")
+
+
 def speed_interval(entry: Entry) -> str:
     return " to ".join(map(figure, entry.standing.interval or ()))
 
@@ -101,8 +107,8 @@ def score_gap(entry: Entry) -> str:
     if not (gap := entry.standing.score_against_best) or not gap.interval:
         return ""
     if max(map(abs, gap.interval)) < 0.005:
-        return "paired: as the fastest"
-    return "paired: {:+.2f} ({:+.2f} to {:+.2f}{})".format(gap.value, *gap.interval, ", noise" * bool(gap.is_noise))
+        return "as the fastest"
+    return "{:+.2f} ({:+.2f} to {:+.2f}{})".format(gap.value, *gap.interval, ", noise" * bool(gap.is_noise))
 
 
 def price(quote: Quote) -> str:
@@ -157,11 +163,11 @@ def remarks(entry: Entry) -> Iterator[str]:
             yield f"The cost{seller} is incomplete: {'; '.join(quote.missing)}."
 
 
-def footnotes(table: Table) -> list[str]:
+def footnotes(table: Table, made: Comparison) -> list[str]:
     rows, found = [entry.row for entry in table.entries], []
     listed = [row for row in rows if row.kind != "run"]
     found += [f"* {row.score_note}" for row in rows if row.score_note and row.scores]
-    if listed and any(row.kind != "published" for row in rows):
+    if made.has_official and any(row.kind != "published" for row in rows):
         found.append("Your own runs and result folders are not verified by MLCommons.")
     if any(entry.standing.interval for entry in table.entries):
         found.append(
@@ -170,8 +176,8 @@ def footnotes(table: Table) -> list[str]:
         )
     if any(entry.standing.rank and not entry.standing.interval for entry in table.entries):
         found.append("A figure with no range is published or rests on few samples: a small gap may be noise.")
-    if any(entry.standing.score_against_best for entry in table.entries):
-        found.append("A paired score is the difference from the fastest row, on the samples that both scored.")
+    if any(entry.row.kind == "published" and entry.standing.costs for entry in table.entries):
+        found.append("MLPerf publishes no prices: the costs of its rows are derived from your offers.")
     if any(row.audio_s_per_s for row in listed):
         found.append(
             "MLPerf's audio rates are derived from logged clips/s, at the set's mean of 24.05 s a clip."
@@ -200,7 +206,7 @@ def answers(table: Table, group: Group) -> list[Answer]:
         pace = f"{figure((best.standing.value or 0) * HOUR_S)} {OUTPUTS[table.workload]} an hour"
     elif table.metric.name == "audio_s_per_s":
         pace = f"{figure(best.standing.value)} hours of audio an hour"
-    fastest = Answer("Fastest", best.row.name, pace, detail)
+    fastest = Answer("Fastest that passes", best.row.name, pace, detail)
     return [fastest, *_cheapest(group, table.metric), *_most_frugal(group)]
 
 

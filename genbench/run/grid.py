@@ -41,14 +41,20 @@ def points(options: Options) -> dict[str, Options]:
     for point in grid:
         name = "_".join(f"{axis.replace('_', '-')}-{value}" for axis, value in point.items())
         chosen = replace(options, sweep=None, **point)
-        if (
-            chosen.engine == "reference" and "engine" in axes
-        ):  # what only the fast engine takes is for its points
+        # What only the fast engine takes is for its points.
+        if chosen.engine == "reference" and "engine" in axes:
             if chosen.dtype == "fp8":
                 continue
             chosen = without(chosen, "optimise", "step_cache")
         found[name] = chosen
+    if not found:
+        raise InputError("The reference engine has no fp8, so that sweep has no point. Add engine=fast.")
     return found
+
+
+def flags(name: str) -> str:
+    """The options that make the point of that name."""
+    return " ".join("--{} {}".format(*term.rsplit("-", 1)) for term in name.split("_"))
 
 
 def without(options: Options, *names: str) -> Options:

@@ -1,0 +1,74 @@
+"""Rows and MLPerf folders with chosen figures, so that no test depends on a clock."""
+
+import json
+
+import numpy as np
+
+from genbench import stats
+from genbench.report import comparison
+from genbench.report.cost import Offer
+from genbench.report.rows import Raw, Row
+from genbench.result import Latency
+
+SPEECH_ACCURACY = "Word Error Rate: 2.1%, accuracy=97.9%"
+
+
+def row(name, latencies=(10.0,) * 8, **changes):
+    """A SingleStream video run that passed."""
+    latencies = [float(value) for value in latencies]
+    fields = {
+        "name": name,
+        "kind": "run",
+        "source": f"results/{name}",
+        "provenance": "your run",
+        "workload": "video",
+        "model": "wan",
+        "inputs": "vbench",
+        "generation": {"steps": 20, "width": 1280},
+        "scenario": "single-stream",
+        "division": "closed",
+        "mlperf_comparable": False,
+        "verdict": "pass",
+        "reason": "It met the threshold.",
+        "system": "a box",
+        "accelerator": "H200",
+        "accelerators": 8,
+        "samples": len(latencies),
+        "duration_s": sum(latencies),
+        "samples_per_s": len(latencies) / sum(latencies),
+        "latency_s": Latency(mean=np.mean(latencies), p90=stats.percentile(latencies, 0.9)),
+        "raw": Raw(
+            latencies=latencies,
+            blocks=[(1, value) for value in latencies],
+            order=list(range(len(latencies))),
+        ),
+    }
+    return Row(**fields | changes)
+
+
+def offer(system="a", price=12.0, **changes):
+    stated = {"price_per_hour": price, "unit": "system-hour", "currency": "USD", "date": "2026-03-01"}
+    return Offer(system=system, **stated | changes)
+
+
+def standings(*rows, **options):
+    return {entry.row.name: entry.standing for entry in comparison.build(rows, **options).entries}
+
+
+def mlperf_folder(folder, samples, seconds, accuracy="{'vbench_score': 70.5}", **logged):
+    """An Offline result."""
+    values = {
+        "effective_scenario": "Offline",
+        "effective_test_mode": "PerformanceOnly",
+        "result_validity": "VALID",
+        "generated_samples_per_query": samples,
+        "result_samples_per_second": samples / seconds,
+    }
+    lines = [
+        f":::MLLOG {json.dumps({'key': key, 'value': value})}" for key, value in (values | logged).items()
+    ]
+    (logs := folder / "performance" / "run_1").mkdir(parents=True)
+    (logs / "mlperf_log_detail.txt").write_text("\n".join(lines))
+    (folder / "accuracy").mkdir()
+    (folder / "accuracy" / "accuracy.txt").write_text(accuracy)
+    return folder

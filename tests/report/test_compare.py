@@ -1,0 +1,121 @@
+"""The command, on run folders."""
+
+import csv
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from genbench.report import comparison, exports
+from tests.report.made import row
+
+ODD = "=1+1 <b>"
+
+
+def test_every_verdict_is_shown_and_only_passes_are_ranked(runs, compared):
+    found = compared(runs)
+    assert {name: (one["verdict"], one["rank"] is not None) for name, one in found.items()} == {
+        "video": ("pass", True),
+        ODD: ("pass", True),
+        "broken": ("fail", False),
+        "stopped": ("incomplete", False),
+        "unscored": ("ungated", False),
+        "image": ("pass", False),
+        "speech": ("ungated", False),
+    }
+    result = json.loads((runs / "video" / "result.json").read_text())
+    assert found["video"]["value"] == result["performance"]["latency_s"]["mean"]
+    assert found["video"]["scores"] == result["accuracy"]["scores"]
+    assert set(found["image"]["latency_s"].values()) == {None}
+    for name in ("model", "inputs", "division", "precision", "system", "software", "source", "date"):
+        assert found["video"][name]
+
+
+def test_the_raw_records_decide_and_not_an_edited_result(runs, compared, tmp_path):
+    result = shutil.copytree(runs / "broken", tmp_path / "mended") / "result.json"
+    result.write_text(result.read_text().replace('"fail"', '"pass"'))
+    settings = shutil.copytree(runs / "video", tmp_path / "edited") / "run.json"
+    settings.write_text(settings.read_text().replace('"dtype": "fp32"', '"dtype": "bf16"'))
+    found = compared("mended", "edited", runs / "video")
+    assert found["mended"]["verdict"] == "fail"
+    assert "run.json was changed" in found["edited"]["not_ranked_because"]
+
+
+def test_runs_of_one_name_are_told_apart_and_one_run_counts_once(runs, compared, tmp_path):
+    for machine in ("east", "west"):
+        shutil.copytree(runs / "video", tmp_path / machine / "run")
+    found = compared("east/run", "west", "east/run/result.json", "--price-per-hour", "./west/run/=3")
+    assert {name: one["costs"][0]["per_hour"] for name, one in found.items()} == {
+        "east/run": None,
+        "west/run": 3,
+    }
+
+
+def test_what_else_a_wildcard_names_is_passed_over(runs, genbench):
+    ended = genbench("compare", *runs.iterdir())
+    assert ended.code == 0
+    assert all(words in ended.said for words in ("Passed over", "plain.toml"))
+
+
+def test_a_bare_price_is_for_the_runs_without_their_own(runs, compared):
+    found = compared(runs / "video", runs / ODD, "--price-per-hour", "2", "--price-per-hour", f"{ODD}=5")
+    assert {name: one["costs"][0]["per_hour"] for name, one in found.items()} == {"video": 2, ODD: 5}
+
+
+def test_a_name_that_begins_with_an_equals_sign_stays_text(runs, genbench, tmp_path):
+    assert ODD in genbench("compare", runs / ODD, "--output", "table.csv").out
+    with (tmp_path / "table.csv").open(encoding="utf-8-sig", newline="") as file:
+        (line,) = csv.DictReader(file)
+    assert line["name"] == f"'{ODD}"
+    assert float(line["value"]) > 0
+
+
+@pytest.mark.parametrize("text", ["+1", "-1", "@SUM(A1)", "\t=1", "\r=1"])
+def test_no_text_cell_is_a_formula_and_negative_numbers_stay_numbers(text):
+    made = comparison.build([row(text, software=text, scores={"vbench": -1.5})])
+    (line,) = csv.DictReader(exports.as_csv(made).splitlines(keepends=True))
+    assert (line["name"], line["software"], line["vbench"]) == (f"'{text}", f"'{text}", "-1.5")
+
+
+def test_markup_and_control_codes_in_an_offer_stay_text_on_a_terminal(runs, genbench):
+    said = genbench("compare", runs / "video", "--price-per-hour", "2", "--currency", "[/x]\x1b[2J").out
+    assert "[/X] [2J per" in said
+    assert "\x1b" not in said
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("", "nothing to compare"),
+        ("absent", "does not exist"),
+        ("empty", "holds no run"),
+        ("estimate.json", "never ranked"),
+        ("run --price-per-hour -1", "above 0"),
+        ("run --price-per-hour cheap", "bare number"),
+        ("run --price-per-hour other=3", "no row is named 'other'"),
+        ("run --price-per-hour 1 --price-per-hour 2", "RUN=2"),
+        ("run --daily-volume nan", "above 0"),
+        ("run --prices absent.csv", "absent.csv"),
+        ("run --output run/result.json", "would overwrite"),
+        ("run --prices estimate.json --output estimate.json", "would overwrite"),
+        ("run --output estimate.json/under", "not a writable folder"),
+    ],
+)
+def test_bad_input_is_refused_and_nothing_is_written(runs, genbench, tmp_path, arguments, words):
+    shutil.copytree(runs / "video", tmp_path / "run")
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "estimate.json").write_text('{"kind": "estimate", "seconds_per_sample": 1}')
+    ended = genbench("compare", *arguments.split())
+    assert (ended.code, words in ended.said) == (2, True), ended.said
+    assert not (tmp_path / "results").exists()
+
+
+def test_it_needs_no_torch(runs, tmp_path):
+    code = (
+        "import sys; from genbench import cli; sys.exit(cli.invoke(sys.argv[1:]) or 'torch' in sys.modules)"
+    )
+    command = [sys.executable, "-c", code, "compare", runs, "--published", "--output", tmp_path]
+    assert subprocess.run(command, capture_output=True).returncode == 0
+    assert {path.suffix for path in tmp_path.iterdir()} == {".html", ".csv", ".json"}
