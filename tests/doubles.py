@@ -9,7 +9,7 @@ import os
 import signal
 import time
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -29,11 +29,10 @@ class Behaviour:
     sleep_s: float = 0.0  # for each batch
     slowing_s: float = 0.0  # more for each sample made so far
     fault: str | None = None  # error, oom, hang, die, freeze, nan, black, shape, cut or prompt
-    odd_one: str | None = (
-        None  # a file: the process that makes it alone behaves so, and is 20 times slower
-    )
+    odd_one: str | None = None  # a file: the process that makes it alone behaves so, and is 20 times slower
     fault_from: int = 0  # the count of samples, warm-up aside, after which the fault appears
     tokens: bool = True
+    still: bool = False  # videos do not move, so that large ones are quick to make and to encode
     weights: str = "0" * 64
     log: str | None = None  # a file that gets each sample's index as it is made
 
@@ -50,6 +49,8 @@ def picture(text, shape):
     still = coarse.repeat(8, 0).repeat(8, 1)[:height, :width]
     if not frames:
         return still.copy()
+    if behaviour().still:
+        return np.broadcast_to(still // 128 * 128, shape).copy()
     speed = random.randint(3)
     return np.stack([np.roll(still, speed * frame, axis=1) for frame in range(frames[0])])
 

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import shlex
+import threading
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -66,16 +67,20 @@ def begin(arguments: Sequence[str]) -> None:
 
 class _Count:
     def __init__(self, total: float | None, unit: str) -> None:
-        self.total, self.unit, self.done, self.began = total, unit, 0.0, time.monotonic()
+        self.total, self.unit, self.done = total, unit, 0.0
+        self.began = self.advanced = time.monotonic()
+
+    def add(self, amount: float) -> None:
+        self.done, self.advanced = self.done + amount, time.monotonic()
 
     def __str__(self) -> str:
-        elapsed = time.monotonic() - self.began
         if not self.total:
             return ""
         scale = 1e6 if self.unit == "B" else 1
         text = f"{self.done / scale:,.0f}/{self.total / scale:,.0f}{' MB' if self.unit == 'B' else ''}"
         if 0 < self.done < self.total:
-            text += f", {timedelta(seconds=round(elapsed * (self.total / self.done - 1)))} left"
+            end = self.began + (self.advanced - self.began) * self.total / self.done
+            text += f", {timedelta(seconds=max(round(end - time.monotonic()), 0))} left"
         return text
 
     def finished(self, label: str) -> str:
@@ -86,17 +91,22 @@ class _Count:
 
 @contextmanager
 def _lines(label: str, total: float | None, unit: str) -> Iterator[progress.Advance]:
-    log, count, last = logging.getLogger(__name__), _Count(total, unit), time.monotonic()
+    log, count, ended = logging.getLogger(__name__), _Count(total, unit), threading.Event()
 
-    def advance(amount: float) -> None:
-        nonlocal last
-        count.done += amount
-        if total and count.done < total and time.monotonic() - last > LINE_INTERVAL_S:
-            last = time.monotonic()
-            log.info("%s: %s", label, count)
+    def tell() -> None:
+        """By the clock: a batch's samples arrive together, and a line at its first would overstate the time left."""
+        told = 0.0
+        while not ended.wait(LINE_INTERVAL_S):
+            if told < count.done < (total or 0):
+                told = count.done
+                log.info("%s: %s", label, count)
 
     log.info("%s ...", label)
-    yield advance
+    threading.Thread(target=tell, daemon=True).start()
+    try:
+        yield count.add
+    finally:
+        ended.set()
     log.info("%s", count.finished(label))
 
 
@@ -115,11 +125,11 @@ def _bar(label: str, total: float | None, unit: str) -> Iterator[progress.Advanc
     with Progress(
         *columns, console=errors, transient=True, refresh_per_second=1, redirect_stdout=False
     ) as bar:
-        task = bar.add_task(plain(label).plain, total=total, count=str(count))
+        task = bar.add_task(plain(label).plain, total=total, count=count)
 
         def advance(amount: float) -> None:
-            count.done += amount
-            bar.update(task, completed=count.done, count=str(count))
+            count.add(amount)
+            bar.update(task, completed=count.done)
 
         yield advance
     logging.getLogger(__name__).info("%s", count.finished(label))
