@@ -1,7 +1,7 @@
 """A run folder's raw records to its result. Nothing here writes, so a result can always be rebuilt."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from statistics import fmean, median
 from typing import Any
@@ -43,6 +43,11 @@ def query_latencies(lines: Sequence[Finished]) -> list[float]:
     return list(queries.values())
 
 
+def unlike(line: Finished, expected: Mapping[int, Finished]) -> bool:
+    """Whether the same sample gave another output there."""
+    return line.index in expected and expected[line.index].raw_sha256 != line.raw_sha256
+
+
 def problems(folder: RunFolder) -> list[str]:
     return list(
         dict.fromkeys(f"sample {line.index} {line.problem}" for line in folder.lines() if line.problem)
@@ -78,9 +83,16 @@ def result(folder: RunFolder) -> Result:
         wanted = {"pass": "met", "fail": "missed", "ungated": "undecided"}[verdict]
         shown = checks if verdict == "fail" else checks[1:]
         reasons = [check.detail for check in shown if check.status == wanted] or [_why_ungated(run, scores)]
-    deviations = run.deviations + _scoring_deviations(run, scores)
-    closed = all(deviation.closed for deviation in deviations)
+    differences = deviations(run, scores)
+    closed = all(deviation.closed for deviation in differences)
     long_enough = bool(figures.loadgen_valid) and (figures.duration_s or 0) >= OFFICIAL_DURATION_S
+    audits = folder.audits()
+    objections = [
+        f"The audit {test} failed. {finding.detail}"
+        for test, audit in audits.items()
+        for finding in audit.findings
+        if not finding.met
+    ]
     if timed:
         figures = figures.model_copy(update={"standing": STANDING[verdict]})
     return Result(
@@ -91,14 +103,15 @@ def result(folder: RunFolder) -> Result:
         verdict=verdict,
         reasons=reasons,
         checks=checks,
-        warnings=_warnings(run, history, timed, kept, figures, checks),
-        mlperf_comparable=verdict == "pass" and closed and long_enough,
+        warnings=_warnings(run, history, timed, kept, figures, checks) + objections,
+        mlperf_comparable=verdict == "pass" and closed and long_enough and not objections,
         division="closed" if closed else "open",
-        deviations=[deviation.text for deviation in deviations],
+        deviations=[deviation.text for deviation in differences],
         performance=figures,
         accuracy=accuracy,
         work=next((line.work for line in [*timed, *kept.values()]), Work()),
         setup=_setup(run, history),
+        audits={test: "pass" if audit.passed else "fail" for test, audit in audits.items()},
     )
 
 
@@ -227,8 +240,9 @@ def _why_ungated(run: Run, scores: Scores | None) -> str:
     )
 
 
-def _scoring_deviations(run: Run, scores: Scores | None) -> list[Deviation]:
-    found = []
+def deviations(run: Run, scores: Scores | None) -> list[Deviation]:
+    """Those that were planned, and those of the scoring."""
+    found = list(run.deviations)
     if (count := len(scores.samples) if scores else 0) < run.inputs.size:
         found.append(Deviation(text=f"scored: {count} of the {run.inputs.size} samples"))
     if scores and (variant := scores.judges.get("variant", "reference")) != "reference":
@@ -270,7 +284,16 @@ def _warnings(
             f"The system waited {performance.stall_s:.3g} s for outputs to be saved, and its throughput is the "
             "lower for it. Put --output on a faster disk, or leave more CPU free."
         )
-    remade = [line for line in timed if line.file and kept[line.index].raw_sha256 != line.raw_sha256]
+    if run.traffic.rules == "mlperf" and performance.loadgen_valid is False:
+        found.append(
+            "LoadGen calls the timed run invalid, so it cannot be exported. Its summary log says why."
+        )
+    if differing := sum(unlike(line, kept) for line in timed if not line.file):
+        found.append(
+            f"{differing} of {len(timed)} timed outputs are not bit for bit those of the accuracy run. "
+            "`genbench audit` tells whether that is only rounding."
+        )
+    remade = [line for line in timed if line.file and unlike(line, kept)]
     if remade:
         found.append(
             f"{len(remade)} timed outputs were damaged on disk, and differ from the remade ones scored."

@@ -1,4 +1,4 @@
-"""result.json. What was not measured is None."""
+"""result.json, and an audit's audit.json. What was not measured is None."""
 
 from typing import Literal
 
@@ -7,6 +7,7 @@ from genbench.records import FORMAT_VERSION, Energy, Record, Work
 
 Verdict = Literal["pass", "ungated", "fail", "incomplete"]
 Interval = tuple[float, float]
+AuditName = Literal["TEST01", "TEST04"]
 
 # What a verdict makes of the timings.
 STANDING: dict[Verdict, str] = {
@@ -77,6 +78,28 @@ class Setup(Record):
     attempts: int = 0
 
 
+class Finding(Record):
+    name: Literal["sound", "speed", "repeats", "scored", "untimed", "run"]
+    met: bool
+    detail: str
+    differing: int | None = None  # of the outputs that were compared, those that are not equal bit for bit
+    scores: dict[
+        str, tuple[float, float]
+    ] = {}  # where some are not: the expected outputs', then the timed ones'
+
+
+class Audit(Record):
+    format_version: int = FORMAT_VERSION
+    test: AuditName
+    created: str
+    timing_sha256: str  # of the detail log of the run that was audited
+    findings: list[Finding]
+
+    @property
+    def passed(self) -> bool:
+        return all(finding.met for finding in self.findings)
+
+
 class Result(Record):
     format_version: int = FORMAT_VERSION
     workload: WorkloadName
@@ -94,3 +117,4 @@ class Result(Record):
     accuracy: Accuracy
     work: Work
     setup: Setup
+    audits: dict[AuditName, Literal["pass", "fail"]] = {}

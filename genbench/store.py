@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, get_args
 
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from genbench.assets import digest
 from genbench.errors import InputError, explain
 from genbench.records import FORMAT_VERSION, Finished, History, Measured, Record, Run, Scores
+from genbench.result import Audit, AuditName
 
 R = TypeVar("R", bound=Record)
 
@@ -166,6 +167,19 @@ class RunFolder:
             if scores.outputs == outputs_digest({i: kept[i] for i in scores.samples if i in kept})
             else None
         )
+
+    def audits(self) -> dict[AuditName, Audit]:
+        """Those of the timing that counts."""
+        paths = (self.path / "audit" / test / "audit.json" for test in get_args(AuditName))
+        found = [read_record(path, Audit) for path in paths if path.exists()]
+        current = [timing.loadgen_sha256 for timing in self.history().timings[-1:]] if found else []
+        return {audit.test: audit for audit in found if audit.timing_sha256 in current}
+
+    def part(self, *names: str) -> "RunFolder":
+        """A folder inside this one, with its own journal, outputs and logs of the same samples."""
+        part = RunFolder(self.path.joinpath(*names), self.run.model_copy(update={"fidelity": []}))
+        part.samples = self.samples
+        return part
 
     def lines(self) -> list[Finished]:
         return [line for _, line in self.finished.entries() if line.index in self.samples]

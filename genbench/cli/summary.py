@@ -118,3 +118,5 @@ def _standing(result: Result) -> Iterator[tuple[str, str]]:
     lines = [f"{'comparable' if result.mlperf_comparable else 'not comparable'} with published results"]
     lines += [f"- {text}" for text in shown] + ([f"- and {more} more, in result.json"] if more > 0 else [])
     yield "MLPerf", "\n".join(lines)
+    if result.audits:
+        yield "Audits", ", ".join(f"{test} {outcome}" for test, outcome in result.audits.items())

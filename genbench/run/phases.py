@@ -176,7 +176,7 @@ def attempt(folder: RunFolder, work: Callable[[], None], shield: Callable[[], No
             shield()
             folder.free_reserve()
     except (Exception, Interrupted) as error:
-        reason = _explain(error, folder)
+        reason = explain(error, folder)
         try:
             _amend(folder, "attempts", stopped=reason)
         except (OSError, ValueError):
@@ -185,7 +185,7 @@ def attempt(folder: RunFolder, work: Callable[[], None], shield: Callable[[], No
     return None
 
 
-def _explain(error: BaseException, folder: RunFolder) -> str:
+def explain(error: BaseException, folder: RunFolder) -> str:
     if isinstance(error, GenbenchError | Interrupted):
         return str(error)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

@@ -4,9 +4,11 @@ import pytest
 
 from genbench import derive
 from genbench.drivers import settings
+from genbench.result import Finding
+from genbench.run import audit_speed
 from tests.evidence import doubles
 
-BRIEF_S = 0.4
+BRIEF_S = 0.1
 
 
 @pytest.fixture
@@ -20,7 +22,15 @@ def brief_rules(monkeypatch):
         return found
 
     monkeypatch.setattr(settings, "built_in", brief)
+    monkeypatch.setattr(settings, "HEADROOM", 3)  # so short a run's rate is unsteady
     monkeypatch.setattr(derive, "OFFICIAL_DURATION_S", BRIEF_S)
+
+
+@pytest.fixture
+def any_speed(monkeypatch):
+    """For tests of something else: this machine's noise must not fail their audits."""
+    monkeypatch.setattr(audit_speed, "_speed", lambda *run: Finding(name="speed", met=True, detail="Any."))
+    monkeypatch.setattr(audit_speed, "CACHE_SPEED_UP", 1e9)
 
 
 @pytest.fixture
@@ -31,7 +41,10 @@ def impostor(genbench, brief_rules, monkeypatch):
         monkeypatch.setitem(doubles.SIZES, name, 12)
 
     def run(*arguments, **behaviour):
-        monkeypatch.setenv("DOUBLE", json.dumps({"sleep_s": 0.008} | behaviour))
+        monkeypatch.setenv(
+            "DOUBLE",
+            json.dumps({"sleep_s": 0.003 if arguments[0] in ("video", "image") else 0.05} | behaviour),
+        )
         if arguments[0] in doubles.SIZES:
             arguments = (*arguments, "--profile", "reference", "--rules", "mlperf")
         return genbench(*arguments)

@@ -3,8 +3,10 @@
 `python -m tests.evidence.doubles ARGS` is the genbench command with these in use.
 """
 
+import json
+import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -104,6 +106,53 @@ def install(patch):
     patch.setattr(fit, "check_disks", lambda wanted: None)
     for name in SIZES:
         patch.setitem(workloads.WORKLOADS, name, f"tests.evidence.doubles:{name.title()}")
+
+
+def cache_outputs(patch):
+    """From now on, an engine answers at once for a text that it has seen."""
+    generate = doubles.Engine.generate
+
+    def caching(self, batch):
+        seen = vars(self).setdefault("seen", {})
+        if new := [request for request in batch if request.sample.text not in seen]:
+            seen.update(zip((request.sample.text for request in new), generate(self, new), strict=True))
+        return [seen[request.sample.text] for request in batch]
+
+    patch.setattr(doubles.Engine, "generate", caching)
+
+
+def spoil(data):
+    return f"{data} and so on" if isinstance(data, str) else data // 2 + 64
+
+
+def nudge(data):
+    """What another order of floating-point operations might do."""
+    return f"{data}." if isinstance(data, str) else data ^ (data % 7 == 0)
+
+
+def change_while_timed(patch, change):
+    output = doubles.Engine.output
+
+    def changed(self, sample):
+        made = output(self, sample)
+        return replace(made, data=change(made.data)) if Clock.timed else made
+
+    patch.setattr(doubles.Engine, "output", changed)
+
+
+def edit_json(path, change):
+    fields = json.loads(path.read_text())
+    change(fields)
+    path.write_text(json.dumps(fields))
+
+
+def edit_log(logs, key, change):
+    """Change one value of LoadGen's detail log."""
+    path = logs / "mlperf_log_detail.txt"
+    pattern = rf'("key": "{re.escape(key)}", "value": )([^,]+)'
+    text, count = re.subn(pattern, lambda at: at[1] + json.dumps(change(json.loads(at[2]))), path.read_text())
+    assert count == 1
+    path.write_text(text)
 
 
 def tree(folder: Path):

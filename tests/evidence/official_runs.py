@@ -50,7 +50,7 @@ def make(folder, name, audit=True):
         words = [word.format(folder=folder) for word in arguments.split()]
         assert call(*words, "--rules", "mlperf", "--output", run) == 0, name
     if audit and name.startswith("closed") and not (run / "audit").exists():
-        assert call("audit", run) == 0, name
+        assert call("audit", run, *(["--test", "TEST01"] if "speech" in name else [])) == 0, name
     return run
 
 

@@ -1,0 +1,1 @@
+"""MLPerf Inference's submission tree, from run folders. docs/mlperf.md describes it."""
