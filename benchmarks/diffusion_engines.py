@@ -68,7 +68,8 @@ def unet(side: int, layers: int) -> Case:
         for stack in sdxl.stacks(built):
             stack.transformer_blocks.extend([stack.transformer_blocks[0]] * (depths[stack.inner_dim] - 1))
 
-    title = f"SDXL's UNet, {layers} of 2 layers a level, {side} px ({(side // 16) ** 2:,} and {(side // 32) ** 2:,} tokens)"
+    tokens = f"{(side // 16) ** 2:,} and {(side // 32) ** 2:,} tokens"
+    title = f"SDXL's UNet, {layers} of 2 layers a level, {side} px ({tokens})"
     shallow = config | {"layers_per_block": layers, "transformer_layers_per_block": 1}
     return Case("image", title, replace(network, config=shallow), inputs, deepen)
 

@@ -68,6 +68,7 @@ def choose(settings: Settings, device: torch.device, model: Traits) -> Switches:
     not_cpu = _unless(cpu, "it is for a CPU")
     offloaded = _unless(settings.offload == "none", "the weights are offloaded")
     alone = _unless(settings.ranks == 1, "ranks share each sample")
+    shares_tokens = settings.split()[1] > 1
 
     fused = use("fused-blocks", _unless(model.usual_blocks, "this model's blocks are of another kind"))
     stock = _unless(fused, "it needs fused-blocks")
@@ -91,12 +92,12 @@ def choose(settings: Settings, device: torch.device, model: Traits) -> Switches:
         "onednn-attention",
         stock
         or not_cpu
-        or alone
+        or _unless(not shares_tokens, "ranks share the sequence")
         or _unless(dtype != torch.float16, "fp16 has too small a range")
         or devices.no_packing(dtype),
         small or _unless(devices.is_amd_cpu(), "it is for AMD's CPUs"),
     )
-    _choose_attention(switches, device, dtype, model, stock, small)
+    _choose_attention(switches, device, dtype, model, stock, small, shares_tokens)
     use("channels-last", None, _unless(device.type != "mps", "it is not known to help on MPS"))
     use(
         "bf16-vae",
@@ -123,9 +124,10 @@ def _choose_attention(
     model: Traits,
     stock: str | None,
     small: str | None,
+    shares_tokens: bool,
 ) -> None:
     """By a fixed order and not by a race, so that two runs on one machine make the same pixels."""
-    capability, flash = devices.nvidia_capability(device), devices.flash_backend(device)
+    capability, flash = devices.nvidia_capability(device), devices.flash_backend(device, shares_tokens)
     barred = stock or _unless(dtype != torch.float32, "it needs a 16-bit dtype")
 
     def use(name: str, backend: str, unavailable: str | None, unhelpful: str | None) -> bool:
@@ -138,7 +140,7 @@ def _choose_attention(
         "flash-attention",
         flash or "",
         _unless(device.type == "cuda", "it is for NVIDIA and AMD cards")
-        or _unless(flash, "flash-attn is not installed")
+        or _unless(flash, f"flash-attn{' 2' * shares_tokens} is not installed")
         or barred,
         small
         or _unless(not switches.asked.get("cudnn-attention"), "cudnn-attention takes its place")

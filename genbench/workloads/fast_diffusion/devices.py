@@ -23,6 +23,7 @@ def nvidia_capability(device: torch.device) -> tuple[int, int]:
 
 
 def first_line(error: BaseException) -> str:
+    error = getattr(error, "inner_exception", error)  # Dynamo wraps the compiler's
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__
 
 
@@ -57,9 +58,12 @@ def has_fast_bf16(device: torch.device) -> bool:
     return device.type == "xpu"
 
 
-def flash_backend(device: torch.device) -> str | None:
-    """diffusers' name for the newest FlashAttention package that is installed and suits the card."""
-    if nvidia_capability(device) == HOPPER and find_spec("flash_attn_interface"):
+def flash_backend(device: torch.device, shares_tokens: bool) -> str | None:
+    """diffusers' name for the newest FlashAttention package that is installed and suits the card.
+
+    Its wrapper of version 3 ignores the other ranks, and would attend to this rank's tokens alone.
+    """
+    if nvidia_capability(device) == HOPPER and not shares_tokens and find_spec("flash_attn_interface"):
         return "_flash_3"
     return "flash" if device.type == "cuda" and find_spec("flash_attn") else None
 

@@ -1,5 +1,6 @@
 """Runs a pipeline whose networks have been rewritten."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -14,6 +15,8 @@ from genbench.errors import InputError
 from genbench.workloads.base import Placement
 from genbench.workloads.diffusion import Diffusion, PipelineEngine
 from genbench.workloads.fast_diffusion import choice, devices, rewrite
+
+log = logging.getLogger(__name__)
 
 REHEARSAL_STEPS = 2  # a later step's latents may be laid out otherwise than the first's
 MOST_GRAPHS = 128  # of one function: the UNet has a dozen shapes of residual block
@@ -50,12 +53,14 @@ class FastEngine(PipelineEngine):
         """Compile for every size of batch. The warm-up is only a full one."""
         if not self.kernels.compiles:
             return
+        began = self.watch.now()
         try:
             with torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS):
                 for size in range(self.workload.settings.batch_size, 0, -1):
                     arguments = self.arguments([""] * size) | {"num_inference_steps": REHEARSAL_STEPS}
                     self.pipeline(**arguments, output_type="latent")
                     self._forget()
+            log.info("Compiling took %.0f s, which counts as loading.", self.watch.now() - began)
         except torch._dynamo.exc.TorchDynamoException as error:
             reason = f"it fails here: {devices.first_line(error)}"
             if self.workload.settings.optimisations.get("compile"):

@@ -51,9 +51,9 @@ class Kernels:
 
     def attend(self, attention: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Self-attention, from (batch, tokens, heads, channels) to (batch, tokens, width)."""
-        shared = getattr(attention.processor, "_parallel_config", None)  # set when ranks split the sequence
-        if self.onednn_attention and shared is None:
+        if self.onednn_attention:
             return cpu_attention.attend(query, key, value).flatten(2)
+        shared = getattr(attention.processor, "_parallel_config", None)  # set when ranks split the sequence
         return dispatch_attention_fn(query, key, value, backend=self.backend, parallel_config=shared).flatten(
             2
         )

@@ -36,7 +36,8 @@ def denoisers(
     networks: Sequence[Any], settings: Settings, device: torch.device, active: Collection[str]
 ) -> Kernels:
     backend = devices.CUDNN if "cudnn-attention" in active else None
-    backend = devices.flash_backend(device) if "flash-attention" in active else backend
+    if "flash-attention" in active:
+        backend = devices.flash_backend(device, shares_tokens=settings.split()[1] > 1)
     kernels = Kernels(
         keeps_text="text-cache" in active,
         piece_rows=PIECE_ROWS * math.ceil(torch.get_num_threads() / 2) if "token-pieces" in active else None,
