@@ -67,7 +67,10 @@ def examine(wanted: Settings, profile: Profile, traffic: Traffic, options: Optio
         warnings.append(
             f"{options.system.name if options.system else ''} has no system_name for reports to show."
         )
-    return Remote(settings, system, deviations.of_server(settings, server.card, traffic), warnings)
+    found = deviations.of_server(settings, server.card, traffic)
+    if settings.workload == "video" and profile.fidelity_db is not None:
+        found.append(Deviation(text="fidelity: estimated through the server's MP4 encoding", closed=True))
+    return Remote(settings, system, found, warnings)
 
 
 def is_loopback(host: str) -> bool:

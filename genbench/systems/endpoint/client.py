@@ -49,7 +49,11 @@ def base_url(address: str) -> str:
         )
     try:
         url = httpx.URL(address)
-        sound = url.scheme in ("http", "https") and url.host and 0 < (url.port or 80) < 1 << 16
+        sound = (
+            url.scheme in ("http", "https")
+            and re.fullmatch(r"[\w.:-]+", url.host)
+            and 0 < (url.port or 80) < 1 << 16
+        )
     except (httpx.InvalidURL, ValueError):
         sound = False
     if not sound:

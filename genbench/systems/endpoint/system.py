@@ -136,12 +136,16 @@ class EndpointSystem:
         """A server that has gone, or no longer takes the key, stops the run so that it can be resumed."""
         if failure.status in (401, 403):
             raise RunError(discovery.refusal(self._client, failure))
-        if isinstance(failure, Disconnected):
+        if (
+            isinstance(failure, Disconnected) or (failure.status or 0) >= 500
+        ):  # as one that shuts down answers
             try:
                 async with asyncio.timeout(discovery.ANSWER_S):
                     await self._client.request("GET", "models")
             except (Disconnected, TimeoutError):
-                raise RunError(discovery.refusal(self._client, failure)) from None
+                raise RunError(
+                    f"The server at {self._client.base} has gone: it {failure}. Start it again."
+                ) from None
             except Failure:
                 pass
 
