@@ -40,11 +40,13 @@ SUFFIXES = {
     "count": r"x|gpus?",
 }
 SIGNS = {"\u20ac": "EUR", "\xa3": "GBP", "\u20b9": "INR", "US$": "USD"}
+HEADER_CURRENCIES = ("usd", "eur", "gbp", "jpy", "cny", "inr", "cad", "aud", "chf")
 SHARED_SIGNS = {"$": r"..D|MXN|ARS|CLP|COP|\$", "\xa5": "JPY|CNY|\xa5"}
 
 
 def read(path: Path) -> list[Offer]:
-    rows = read_rows(path, ("system", *COLUMNS["system"]))
+    found = read_rows(path, ("system", *COLUMNS["system"]))
+    rows = [_currency_out_of_headers(row) for row in found if not cells.is_total(row)]
     columns = {
         name: choose_column(rows, *((one,) for one in (name, *others))) for name, others in COLUMNS.items()
     }
@@ -60,14 +62,27 @@ def read(path: Path) -> list[Offer]:
     return [_offer(row, columns, mark) for row in rows]
 
 
+def _currency_out_of_headers(row: Row) -> Row:
+    """Under "Price (EUR)", 12 is read as 12 EUR."""
+    moved = dict(row.cells)
+    for name in row.cells:
+        stem, _, code = name.rpartition("_")
+        is_money = any(stem in (column, *COLUMNS[column]) for column in MONEY_COLUMNS)
+        if is_money and code in HEADER_CURRENCIES and stem not in moved:
+            cell = cells.text(row, name)
+            moved[stem] = f"{cell} {code}" if cell[-1:].isdigit() and cell[0].isdigit() else cell
+            del moved[name]
+    return Row(row.where, moved)
+
+
 def _offer(row: Row, columns: dict[str, str | None], mark: str | None) -> Offer:
     if not (system := row.text(columns["system"])):
         raise InputError(f"{row.where} has no `system`. Give the name of the run that the offer is for.")
-    currency = cells.text(row, columns["currency"]).upper()
+    currency = cells.text(row, columns["currency"]).upper().rstrip(".")
     currency = SIGNS.get(currency, currency)
     values: dict[str, float | None] = {}
     for name in (name for name in COLUMNS if name not in TEXT_COLUMNS):
-        values[name], beside = cells.number(row, columns[name], mark)
+        values[name], beside = cells.number(row, columns[name], mark, large=name == "purchase_price")
         sign = re.sub(rf"({SUFFIXES.get(name, '')})$", "", beside, flags=re.IGNORECASE).strip().upper()
         sign = SIGNS.get(sign, sign)
         if sign and name in MONEY_COLUMNS and not currency and re.fullmatch("[A-Z]{3}|[$\xa5]", sign):
@@ -83,6 +98,7 @@ def _offer(row: Row, columns: dict[str, str | None], mark: str | None) -> Offer:
     count = values["count"]
     if count is not None and not count.is_integer():
         raise InputError(f"{row.where}: `count` is {count:g}. Give the whole number of accelerators billed.")
+    date = cells.text(row, columns["date"])
     return Offer(
         system=system,
         seller=row.text(columns["seller"]),
@@ -90,7 +106,7 @@ def _offer(row: Row, columns: dict[str, str | None], mark: str | None) -> Offer:
         unit=_unit(row, columns["unit"]),
         count=None if count is None else int(count),
         currency=currency or None,
-        date=cells.text(row, columns["date"]) or None,
+        date=f"{day:%Y-%m-%d}" if (day := cells.serial_date(date)) else date or None,
         minimum_s=(values["minimum_hours"] or 0) * 3600,
         purchase_price=values["purchase_price"] or None,
         lifetime_years=values["lifetime_years"] or None,

@@ -66,14 +66,17 @@ def read(path: Path) -> Log:
     if not column or not (times or dates):
         raise InputError(f"{path} needs a `time` and a `watts` column (or `kw`, `wh`, `kwh`). Name them so.")
     when = [*dates[:1], *times[:1]]
-    rows = [row for row in rows if cells.text(row, column)]  # a reading that the meter dropped
+    rows = [row for row in rows if cells.text(row, column) and not cells.is_total(row)]  # a meter drops some
     mark = cells.decimal_mark(cells.text(row, column) for row in rows)
     units = ENERGY_UNITS if column in ENERGY_COLUMNS else POWER_UNITS
     values, moments = [], []
     for row in rows:
         value, unit = cells.number(row, column, mark)
         if unit and unit.lower() not in units:
-            raise InputError(f"{row.where}: `{column}` is in {unit!r}. Give {' or '.join(units)}.")
+            wanted = "Wh or kWh" if column in ENERGY_COLUMNS else "W or kW"
+            raise InputError(
+                f"{row.where}: `{column}` is {row.text(column)[:40]!r}. Write a number, in {wanted}."
+            )
         values.append((value or 0) * (units[unit.lower()] if unit else known[column]))
         moments.append(_moments(row, when))
     orders = [order for order in (0, 1) if all(moment[0][order] is not None for moment in moments)]
@@ -176,6 +179,8 @@ def _moments(row: tables.Row, columns: list[str]) -> tuple[list[float | None], b
     if re.fullmatch(r"\d{10}([.,]\d+)?|\d{13}", parts[-1]):
         unix = float(parts[-1].replace(",", "."))
         return [unix / 1000 if unix > 1e12 else unix] * 2, False
+    if moment := cells.serial_date(parts[-1]):
+        parts = [moment.isoformat(" ")]
     written = parts[-1] if MOMENT.fullmatch(parts[-1]) else " ".join(parts)
     found: list[float | None] = [None, None]
     zone = None

@@ -123,6 +123,11 @@ AS_JSON = {name: getattr(WANTED, name) for name in HEADER.split(",")}
         ("p.csv", "Quotes\n\nRun;Price;Unit;GPUs;Date\r\nbox;1.234,50 €;per GPU hour;8;2026-03-01\r\n;;;;"),
         ("p.csv", f'\ufeff{HEADER}\nbox,"€1,234.50/h",GPU-hour,8.0,eur,2026-03-01'),
         ("p.tsv", f"{HEADER}\nbox,1 234.5,accelerator-hour,8,EUR,2026-03-01".replace(",", "\t")),
+        (
+            "p.csv",
+            "system,Price per hour (EUR),unit,count,date\nbox,1234.5,gpu-hour,8,46082\nTotal,1234.5,,8,",
+        ),
+        ("p.csv", f"{HEADER}\nbox,1234.5,accelerator-hour,8,EUR.,2026-03-01"),
         ("p.json", json.dumps([AS_JSON])),
         ("p.json", json.dumps({"offers": [AS_JSON]})),
         ("p.jsonl", json.dumps(AS_JSON)),
@@ -131,6 +136,14 @@ AS_JSON = {name: getattr(WANTED, name) for name in HEADER.split(",")}
 def test_a_prices_file_is_read_as_people_save_it(tmp_path, name, text):
     (path := tmp_path / name).write_text(text, "utf-8")
     assert prices.read(path) == [WANTED]
+
+
+def test_a_purchase_price_with_a_dot_follows_the_files_other_numbers(tmp_path):
+    (path := tmp_path / "p.csv").write_text("system;purchase_price;electricity_per_kwh\nbox;285.000;0,18")
+    assert prices.read(path)[0].purchase_price == 285_000
+    path.write_text("system;purchase_price\nbox;285.000")
+    with pytest.raises(InputError, match="thousands or decimals"):
+        prices.read(path)
 
 
 def test_blank_cells_stay_unknown(tmp_path):
@@ -143,6 +156,7 @@ def test_blank_cells_stay_unknown(tmp_path):
     [
         ('box,"1,234",system-hour,,USD,2026', "thousands or decimals"),
         ("box,-3,system-hour,,USD,2026", "not negative"),
+        ("box,#DIV/0!,system-hour,,USD,2026", "Write a number"),
         ("box,inf,system-hour,,USD,2026", "Write a number"),
         ("box,€3,system-hour,,USD,2026", "currency USD"),
         ("box,3/day,system-hour,,USD,2026", "does not fit"),

@@ -44,6 +44,9 @@ FORMS = {
     "Timestamp;Active power [W]": lambda at: f"{stamp(at + 3600, '%d.%m.%Y %H:%M:%S+01:00')};{watts(at)},0",
     "Date,Time (UTC),W": lambda at: f"{stamp(at, '%m/%d/%Y,%I:%M:%S %p')},{watts(at)}",
     "Date,Time (UTC),Watts": lambda at: f"{stamp(at, '%d/%m/%Y,%H:%M:%S')},{watts(at)}",
+    "time_utc,watts": lambda at: (
+        f"{25569 + (START + at) / 86400:.9f},{watts(at)}" if at < 120 else "Total,99999"
+    ),
     "time,kWh": lambda at: f"{stamp(at)},{7 + (1000 * at + 5 * at**2) / 3.6e6:.9f}",
 }
 
@@ -82,7 +85,7 @@ def test_times_without_a_zone_are_local_and_the_scope_says_so(log):
         ({"seconds": range(-60, 200, 60)}, "Log more often"),
         ({"seconds": [at for at in SECONDS if not 30 < at < 60]}, "no reading for 30 s"),
         ({"line": lambda at: f"{stamp(at)},0"}, "reads 0 W"),
-        ({"line": lambda at: f"{stamp(at)},5 A"}, "line 2: `watts` is in 'A'"),
+        ({"line": lambda at: f"{stamp(at)},5 A"}, "line 2: `watts` is '5 A'"),
         ({"line": lambda at: f"{at},500"}, "not a date with a time"),
         ({"header": "time,volts"}, "watts"),
         ({"header": "time,wh", "line": lambda at: f"{stamp(at)},{at % 70}"}, "falls"),
