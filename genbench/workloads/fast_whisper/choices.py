@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from genbench.errors import InputError
+from genbench.names import Dtype
 from genbench.records import Settings
 from genbench.workloads.fast_whisper import int8
 from genbench.workloads.switches import Switches
@@ -15,6 +16,7 @@ KNOWN = (
     *STRUCTURAL,
     "refill",
     "bf16",
+    "onednn-attention",
     "int8-encoder",
     "int8-decoder",
     "int8-cache",
@@ -34,13 +36,17 @@ def choose(settings: Settings, device: torch.device) -> Switches:
 
     cpu = device.type == "cpu"
     kept = f"--dtype {settings.dtype} was given" if settings.dtype_given else None
+    no_bf16 = None if cpu and int8.has_bf16() else "this CPU has no bf16 instructions"
     bf16 = switches.use(
-        "bf16",
-        unavailable=None if cpu and settings.dtype == "fp32" else "it replaces fp32 on a CPU",
-        unhelpful=kept or (None if cpu and _has_bf16() else "this CPU has no bf16 instructions"),
+        "bf16", None if cpu and settings.dtype == "fp32" else "it replaces fp32 on a CPU", kept or no_bf16
+    )
+    dtype = "bf16" if bf16 else settings.dtype
+    lagging = dtype == "bf16" and not no_bf16 and not torch.cpu._is_amx_tile_supported()
+    switches.use(
+        "onednn-attention", _no_onednn(device, dtype), None if lagging else "it is for bf16 without AMX"
     )
     no_int8 = int8.unavailable(device)
-    switches.use("int8-encoder", no_int8, kept or ("the encoder runs in bf16" if bf16 else None))
+    switches.use("int8-encoder", no_int8, kept)
     switches.use("int8-decoder", no_int8, kept)
     switches.use("int8-cache", no_int8, kept)
 
@@ -49,8 +55,12 @@ def choose(settings: Settings, device: torch.device) -> Switches:
     return switches
 
 
-def _has_bf16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported()
+def _no_onednn(device: torch.device, dtype: Dtype) -> str | None:
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return "it needs a CPU that oneDNN supports"
+    if dtype == "fp32" or (dtype == "bf16" and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        return None
+    return f"it cannot run in {dtype} here"
 
 
 def _no_compiler(device: torch.device) -> str | None:

@@ -17,7 +17,15 @@ from genbench.records import Settings
 from genbench.workloads import whisper_model
 from genbench.workloads.base import Output, Request, Stopwatch, Take
 from genbench.workloads.fast_whisper import int8
-from genbench.workloads.fast_whisper.network import NOT_A_NUMBER, Decoder, Encoder, Greedy, Linear
+from genbench.workloads.fast_whisper.network import (
+    NOT_A_NUMBER,
+    Decoder,
+    Encoder,
+    Greedy,
+    Linear,
+    attention,
+    onednn_attention,
+)
 from genbench.workloads.switches import Switches
 
 T = TypeVar("T")
@@ -52,7 +60,11 @@ class FastWhisper:
         self.tokenizer, self.prompt = task.tokenizer, task.initial_tokens
         self.length = min(len(self.prompt) + task.sample_len - 1, task.n_ctx)  # the last token is never read
 
-        self.encoder = Encoder(network, int8.Linear if "int8-encoder" in switches.active else Linear)
+        self.encoder = Encoder(
+            network,
+            int8.Linear if "int8-encoder" in switches.active else Linear,
+            onednn_attention if "onednn-attention" in switches.active else attention,
+        )
         self.decoder = Decoder(
             network,
             self.capacity,
@@ -67,7 +79,11 @@ class FastWhisper:
         self.inputs = torch.zeros(2, self.capacity, dtype=torch.long, device=self.device)  # tokens, positions
         self.encode: Callable[[], list[Tensor]] = partial(self.encoder, self.mel)
         self.steps: dict[int, Callable[[], Tensor]] = {}  # by number of rows
-        if self.device.type != "cpu":
+        if self.device.type == "cpu":
+            self.encode()  # torch.compile and oneDNN build a kernel when they first meet its shape
+            for rows in range(1, self.capacity + 1):
+                self.decoder(self.inputs[0, :rows], self.inputs[1, :rows], 1)
+        else:
             self.fix_shapes(_captured if "cuda-graphs" in switches.active else _warmed)
 
     @torch.inference_mode()

@@ -15,9 +15,8 @@ ZERO = 128  # oneDNN takes its activations unsigned
 TINY = 1e-20  # keeps the scale of an all-zero row from being zero
 ROW_TRAILER_BYTES = 8  # fbgemm ends each packed row with its scale and offset, in fp32
 STRIP = 128  # the outputs of one bag: they fit in registers, and give the threads of one row a share each
-SMALL_PRODUCT = (
-    5e6  # multiply-adds, under which rounding the input and calling oneDNN cost more than they save
-)
+SMALL_PRODUCT = 2.5e6  # multiply-adds, under which rounding the input and calling oneDNN do not pay
+SAME_WIDTH = {torch.float32: torch.int32, torch.bfloat16: torch.int16}
 
 
 def unavailable(device: torch.device) -> str | None:
@@ -28,11 +27,19 @@ def unavailable(device: torch.device) -> str | None:
     return None
 
 
+def has_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row as bytes about ZERO, and the size of its step."""
-    x = x.float()
-    step = torch.maximum(x.amax(1, keepdim=True), x.amin(1, keepdim=True).neg_()).add_(TINY).div_(LEVELS)
-    return (x * step.reciprocal()).add_(ZERO + 0.5).to(torch.uint8), step
+    """Each row as bytes about ZERO, and the size of its step.
+
+    Two detours take torch's vectorised kernels, and are eight times quicker: floats without a sign order as
+    their bits do, NaN last, and a signed byte with its top bit flipped is that byte plus ZERO.
+    """
+    largest = x.abs().view(SAME_WIDTH[x.dtype]).amax(1, keepdim=True).view(x.dtype)
+    step = largest.add_(TINY).div_(LEVELS - 1)  # one to spare, as bf16 may round the step down
+    return (x / step).round_().to(torch.int8).view(torch.uint8).bitwise_xor_(ZERO), step
 
 
 class Linear(nn.Module):
@@ -48,13 +55,14 @@ class Linear(nn.Module):
         whole = (weight / self.steps[:, None]).round_().to(torch.int8)
         self.packed = torch.ops.onednn.qlinear_prepack(whole, None)
         self.zeros = torch.zeros(len(weight), dtype=torch.long)
-        self.bias = bias.float()
+        self.bias = bias if bias.dtype == torch.bfloat16 and has_bf16() else bias.float()
         self.quantise = quantise
 
     def forward(self, x: Tensor) -> Tensor:
-        whole, step = self.quantise(x)
+        dtype = self.bias.dtype
+        whole, step = self.quantise(x.to(dtype))
         y = torch.ops.onednn.qlinear_pointwise.default(
-            whole, 1.0, ZERO, self.packed, self.steps, self.zeros, None, 1.0, 0, torch.float32, "none", [], ""
+            whole, 1.0, ZERO, self.packed, self.steps, self.zeros, None, 1.0, 0, dtype, "none", [], ""
         )
         return torch.addcmul(self.bias, y, step, out=y).type_as(x)
 
@@ -105,7 +113,7 @@ class _Table:
         self.flat = self.packed.flatten(0, 1)
 
     def store(self, row: int, matrices: Tensor) -> None:
-        lines = matrices.float().contiguous().flatten(0, 1)
+        lines = matrices.contiguous().float().flatten(0, 1)
         self.packed[row] = torch.ops.quantized.embedding_bag_byte_prepack(lines)
 
     def multiply(self, vectors: Tensor, counting: Tensor) -> Tensor:
@@ -123,7 +131,9 @@ class AudioCache:
         self.width = width
 
     def store(self, layer: int, row: int, pair: Tensor) -> None:
-        self.keys[layer].store(row, pair[0].transpose(1, 2))
+        self.keys[layer].store(
+            row, pair[0].contiguous().mT
+        )  # turning the strided view takes four times as long
         self.values[layer].store(row, pair[1])
 
     def move(self, source: int, target: int) -> None:

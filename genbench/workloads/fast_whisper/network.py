@@ -18,6 +18,7 @@ NOT_A_NUMBER = -1  # in place of a token whose scores were not finite
 ALIGNMENT = 16  # of the vocabulary and the text's length, which GPUs' fast kernels need
 
 MakeLinear = Callable[[Tensor, Tensor], nn.Module]
+Attend = Callable[[Tensor], Tensor]
 
 
 class Linear(nn.Module):
@@ -62,28 +63,55 @@ class _Block(nn.Module):
         return self.narrow(torch.ops.aten.gelu_.default(self.widen(self.mlp_norm(x)))).add_(x)
 
 
+def attention(qkv: Tensor) -> Tensor:
+    """From frames x 3 x heads x width, to frames x heads x width."""
+    queries, keys, values = qkv[None].permute(2, 0, 3, 1, 4).unbind()
+    return functional.scaled_dot_product_attention(queries, keys, values)[0].transpose(0, 1)
+
+
+def onednn_attention(qkv: Tensor) -> Tensor:
+    """The same, a head at a time. torch's fused kernel leaves AVX-512's bf16 instructions unused."""
+    queries, keys, values = qkv.permute(1, 2, 0, 3).unbind()
+    # The scores are rounded here, so keep them small: what all keys share cannot change a softmax.
+    keys = (keys - keys.mean(1, keepdim=True)).mul_(keys.shape[2] ** -0.5)
+    heads = []
+    for head in zip(queries, keys, values.contiguous().mT, strict=True):
+        query, key, value = (matrix.contiguous().to_mkldnn() for matrix in head)
+        heads.append(functional.linear(functional.linear(query, key).softmax(1), value).to_dense())
+    return torch.stack(heads, 1)
+
+
 class EncoderBlock(_Block):
+    def __init__(self, block: ResidualAttentionBlock, make: MakeLinear, attend: Attend) -> None:
+        super().__init__(block, make)
+        self.attend = attend
+        self.before, self.after = self._before, self._after  # the halves that may be compiled
+
     def forward(self, x: Tensor) -> Tensor:
-        qkv = self.qkv(self.attention_norm(x)).view(1, len(x), 3, self.heads, -1).permute(2, 0, 3, 1, 4)
-        attended = functional.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2])
-        return self.mlp(self.out(attended.transpose(1, 2).reshape(x.shape)).add_(x))
+        return self.after(x, self.attend(self.before(x)))
+
+    def _before(self, x: Tensor) -> Tensor:
+        return self.qkv(self.attention_norm(x)).view(len(x), 3, self.heads, -1)
+
+    def _after(self, x: Tensor, attended: Tensor) -> Tensor:
+        return self.mlp(self.out(attended.reshape(x.shape)).add_(x))
 
 
 class Encoder:
     """One window at a time. Its 1,500 frames are a large batch already, and the shape never changes."""
 
-    def __init__(self, network: Whisper, make: MakeLinear) -> None:
+    def __init__(self, network: Whisper, make: MakeLinear, attend: Attend) -> None:
         encoder = network.encoder
         self.convolutions = encoder.conv1, encoder.conv2
         self.positions = encoder.positional_embedding
-        self.blocks = [EncoderBlock(block, make) for block in encoder.blocks]
+        self.blocks = [EncoderBlock(block, make, attend) for block in encoder.blocks]
         self.norm = Norm(encoder.ln_post, self.positions.dtype)
         crosses = [block.cross_attn for block in network.decoder.blocks]
         self.projections = [_joined(make, cross.key, cross.value) for cross in crosses]
         self.heads = network.dims.n_text_head
 
     def compile(self) -> None:
-        """The blocks share one graph. oneDNN's packed weights cannot be traced, so there it is the rounding."""
+        """The blocks share their graphs. Packed int8 weights cannot be traced, so there it is the rounding."""
         compiled = partial(torch.compile, fullgraph=True, dynamic=False)
         layers = [module for block in self.blocks for module in block.modules()] + self.projections
         if eight_bit := [layer for layer in layers if isinstance(layer, int8.Linear)]:
@@ -92,7 +120,7 @@ class Encoder:
                 layer.quantise = quantise
         else:
             for block in self.blocks:
-                block.compile(fullgraph=True, dynamic=False)
+                block.before, block.after = compiled(block.before), compiled(block.after)
 
     def __call__(self, mel: Tensor) -> list[Tensor]:
         """For each layer of the decoder, the window's keys and values: 2 x heads x frames x width."""
@@ -147,23 +175,17 @@ class Greedy:
     """Picks the likeliest token that openai-whisper's own filters would let through."""
 
     def __init__(self, task: DecodingTask) -> None:
-        def barred(length: int) -> Tensor:
-            scores = torch.zeros(1, task.model.dims.n_vocab)
-            for rule in task.logit_filters:
-                rule.apply(scores, torch.zeros(1, length))
-            return scores[0].isinf().to(task.model.device)
-
-        first, later = barred(task.sample_begin), barred(task.sample_begin + 1)
-        self.never, self.not_first = later.nonzero()[:, 0], (first & ~later).nonzero()[:, 0]
+        penalties = torch.zeros(2, task.model.dims.n_vocab)  # for later tokens, and for the first
+        for rule in task.logit_filters:
+            rule.apply(penalties[:1], torch.zeros(1, task.sample_begin + 1))
+            rule.apply(penalties[1:], torch.zeros(1, task.sample_begin))
+        self.penalties = penalties.to(task.model.device) if task.logit_filters else None
         self.prompt_end = task.sample_begin - 1
 
     def __call__(self, scores: Tensor, positions: Tensor) -> Tensor:
-        if len(self.never):
-            scores.index_fill_(1, self.never, -torch.inf)
-        if len(self.not_first):
-            first = positions[:, None] == self.prompt_end
-            scores[:, self.not_first] = scores[:, self.not_first].masked_fill(first, -torch.inf)
-        return torch.where(scores.amax(1).isfinite(), _argmax(scores), NOT_A_NUMBER)
+        if self.penalties is not None:
+            scores = scores + functional.embedding((positions == self.prompt_end).long(), self.penalties)
+        return _argmax(scores).masked_fill_(~scores.amax(1).isfinite(), NOT_A_NUMBER)
 
 
 class Decoder:
