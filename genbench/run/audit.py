@@ -73,6 +73,7 @@ def execute(
     made: list[AuditName] = []
     try:
         with benches.started(workload, timeout_s) as bench:
+            _check_server(folder, bench)
             bench.warm_up(list(folder.samples.values()))
             for test, trial in trials.items():
                 trial.path.mkdir(parents=True)
@@ -84,6 +85,16 @@ def execute(
             _conclude(test, folder, trials[test], workload)
         for trial in trials.values():
             shutil.rmtree(trial.path, ignore_errors=True)
+
+
+def _check_server(folder: RunFolder, bench: Bench) -> None:
+    then, found = derive.timed_startup(folder.history())[0].server, bench.startup.server
+    for name in sorted(then.keys() | found.keys()):
+        if then.get(name) != found.get(name):
+            raise InputError(
+                f"Cannot audit {folder.path}: the server's {name} was {then.get(name, 'absent')} and is now "
+                f"{found.get(name, 'absent')}. Start it as it was."
+            )
 
 
 def _has_accuracy_run(folder: RunFolder) -> bool:

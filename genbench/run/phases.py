@@ -14,7 +14,7 @@ from genbench.assets import digest
 from genbench.errors import GenbenchError, Interrupted
 from genbench.records import Attempt, Sample, Timing
 from genbench.run import bench as benches
-from genbench.run import rates, scoring
+from genbench.run import fidelity, rates, scoring
 from genbench.run.bench import Bench
 from genbench.run.plan import now
 from genbench.run.writer import TooManyBroken, Writer
@@ -62,7 +62,7 @@ def _lacking(folder: RunFolder) -> list[int]:
         for index in wanted
         if index not in kept
         or folder.damage(kept[index])
-        or (index in run.fidelity and scoring.raw_pixels(folder, kept[index]) is None)
+        or (index in run.fidelity and fidelity.raw_pixels(folder, kept[index]) is None)
     ]
 
 

@@ -33,11 +33,11 @@ class Clock:
     timed = False
 
     @classmethod
-    def install(cls, patch):
-        begin, end = LocalSystem.begin_timing, LocalSystem.end_timing
+    def install(cls, patch, system=LocalSystem):
+        begin, end = system.begin_timing, system.end_timing
         patch.setattr(cls, "timed", False)
-        patch.setattr(LocalSystem, "begin_timing", lambda self: (setattr(cls, "timed", True), begin(self))[1])
-        patch.setattr(LocalSystem, "end_timing", lambda self: (setattr(cls, "timed", False), end(self))[1])
+        patch.setattr(system, "begin_timing", lambda self: (setattr(cls, "timed", True), begin(self))[1])
+        patch.setattr(system, "end_timing", lambda self: (setattr(cls, "timed", False), end(self))[1])
 
 
 class Engine(doubles.Engine):

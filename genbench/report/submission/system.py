@@ -3,6 +3,7 @@
 import json
 import tomllib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from genbench import derive
@@ -65,24 +66,42 @@ def read(path: Path) -> Fields:
         raise InputError(f"Cannot read {path}: {error}. --system takes a TOML or a .json file.") from error
     if not isinstance(fields, dict):
         raise InputError(f'{path} must hold named fields, such as "submitter".')
-    given: Fields = {}
-    for name, value in fields.items():
-        if not isinstance(value, str | int | float) or isinstance(value, bool):
-            raise InputError(f"{path}: {name} must be text or a number.")
-        if not (answer := str(value).strip()):
-            continue
-        if name in COUNTS and not answer.isdecimal():
-            raise InputError(f"{path}: {name} must be a whole number, not {answer!r}.")
-        if (choices := {"status": STATUSES, "system_type": TYPES}.get(name)) and answer not in choices:
-            raise InputError(f"{path}: {name} must be {' or '.join(map(repr, choices))}, not {answer!r}.")
-        given[name] = int(answer) if name in COUNTS else answer
-    return given
+    try:
+        return {name: answer for name, value in fields.items() if (answer := _answer(name, value)) != ""}
+    except ValueError as error:
+        raise InputError(f"{path}: {error}.") from None
+
+
+def _answer(name: str, value: object) -> str | int:
+    if not isinstance(value, str | int | float) or isinstance(value, bool):
+        raise ValueError(f"{name} must be text or a number")
+    if not (answer := str(value).strip()):
+        return ""
+    if name in COUNTS and not answer.isdecimal():
+        raise ValueError(f"{name} must be a whole number, not {answer!r}")
+    if (choices := {"status": STATUSES, "system_type": TYPES}.get(name)) and answer not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {answer!r}")
+    return int(answer) if name in COUNTS else answer
+
+
+def answers(entry: Entry, given: Fields) -> Fields:
+    """With those that a run against an endpoint was given, where they fit MLPerf's description."""
+    earlier: Fields = {}
+    for name, value in (entry.folder.run.system or {}).items():
+        with suppress(ValueError):
+            if name in (*questions(entry), *OPTIONAL) and (answer := _answer(name, value)) != "":
+                earlier[name] = answer
+    return earlier | given
 
 
 def questions(entry: Entry) -> dict[str, str]:
     remote = entry.folder.run.settings.endpoint
     cards = ASKED_OF_ACCELERATORS if remote or entry.result.setup.accelerators_used else {}
     return ASKED | cards | (ASKED_OF_SERVERS if remote else {})
+
+
+def lacks(entry: Entry, given: Fields, name: str) -> bool:
+    return name in questions(entry) and name not in answers(entry, given)
 
 
 def template(asked: Mapping[str, str]) -> str:
@@ -93,6 +112,7 @@ def template(asked: Mapping[str, str]) -> str:
 
 
 def describe(entry: Entry, given: Fields, others: Sequence[Entry]) -> Fields:
+    given = answers(entry, given)
     fields: Fields = dict.fromkeys(OPTIONAL, "") | dict.fromkeys(ASKED_OF_ACCELERATORS, "N/A")
     fields |= dict.fromkeys(questions(entry), UNSTATED) | {"status": "rdi", "submitter": "unnamed"}
     if not entry.folder.run.settings.endpoint:

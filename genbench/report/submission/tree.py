@@ -61,7 +61,7 @@ def export(
     for caveat in _caveats(placed):
         log.warning("%s", caveat)
     asked = {name: example for entry in entries for name, example in system.questions(entry).items()}
-    if unanswered := [name for name in asked if name not in given]:
+    if unanswered := [name for name in asked if any(system.lacks(entry, given, name) for entry in entries)]:
         form = answers or output.with_name(f"{output.name}-system.toml")
         if not form.exists():
             write_text(form, system.template(asked))
