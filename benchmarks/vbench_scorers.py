@@ -1,9 +1,11 @@
-"""The native VBench scorer's speed against the official one's, and its peak memory. Run from the checkout:
+"""The native VBench scorer's speed and scores against the official one's, and its peak memory.
 
     python -m benchmarks.vbench_scorers speed
     python -m benchmarks.vbench_scorers memory
 
-Every clip is scored in all six dimensions, by full-size networks with seeded weights unless --real-weights.
+The networks are full-size, with seeded weights unless --real-weights. Each scoring is a new process, timed
+with its imports and its loading. The native scorer runs before and after the official one, and its slower run
+counts. The status is 1 if the scorers disagree.
 """
 
 import argparse
@@ -16,116 +18,137 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pytest
 
-from genbench.checkers.vbench import DIMENSIONS, VBenchChecker, amt, metrics, raft
+from genbench import machine
+from genbench.checkers.vbench import DIMENSIONS, VBenchChecker, official
+from genbench.checkers.vbench.definitions import VARIANTS
 from genbench.errors import BrokenOutput
-from genbench.records import Measurement
+from genbench.records import Measurement, Sample
 from tests.vbench import clips, seeded_judges
 
-DEFAULTS = {  # clips, width, height, frames
-    "speed": (3, 256, 144, 17),
+SHAPES = {  # clips, width, height, frames
+    "speed": (2, 256, 144, 17),
     "memory": (1, 1280, 720, 81),
 }
+ALLOWED = dict.fromkeys(DIMENSIONS, 1e-4) | {"flow": 1e-3, "tags": 0, "captions": 0}
 PEAK_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
+
+Outputs = list[tuple[Sample, Path]]
 
 
 @dataclass(frozen=True)
-class Cost:
+class Scoring:
     wall_s: float
-    cpu_s: float
-    peak_bytes: int  # resident, of the process or of its largest child
-    found: dict[int, Measurement]
+    cpu_s: float  # this and the next are of the process that runs the networks: for `official`, VBench's own
+    peak_bytes: int
+    found: list[Measurement]
 
 
-def checker(scorer: str, options: argparse.Namespace) -> VBenchChecker:
+def score(checker: VBenchChecker, outputs: Outputs, options: argparse.Namespace, started: float) -> Scoring:
     if not options.real_weights:
         seeded_judges.use(pytest.MonkeyPatch())
-    return VBenchChecker("mlperf", options.variant, scorer)
-
-
-def prepare(scorer: str, options: argparse.Namespace) -> None:
-    checker(scorer, options).prepare([clips.sample()])
-
-
-def compute_only(pairs: int) -> None:
-    """Have AMT and RAFT repeat their answer after the first few pairs. Each pair needs the same memory."""
-    for network in (amt.Amt, raft.Raft):
-        answers = []
-
-        def forward(self: Any, *frames: Any, real: Any = network.forward, answers: Any = answers) -> Any:
-            if frames[0][0, 0].numel() < metrics.BATCH_PIXELS / 2:  # several pairs to a batch
-                return real(self, *frames)
-            if len(answers) < pairs:
-                answers[:] = [*(None for _ in answers), real(self, *frames)]
-            return answers[-1]
-
-        network.forward = forward
-
-
-def score(scorer: str, options: argparse.Namespace, videos: list[Path]) -> Cost:
-    """Timed from files to measurements, so with the loading of the networks."""
-    scoring = checker(scorer, options)
-    if options.pairs:
-        compute_only(options.pairs)
-    outputs = [(clips.sample(index), path) for index, path in enumerate(videos)]
-    wall, cpu = time.perf_counter(), sum(os.times()[:4])
-    found = {}
-    for index, result in scoring.measure(outputs, options.device):
+    found = dict(checker.measure(outputs, options.device))
+    for result in found.values():
         if isinstance(result, BrokenOutput):
             raise result
-        found[index] = result
-    peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return Cost(time.perf_counter() - wall, sum(os.times()[:4]) - cpu, peak * PEAK_UNIT_BYTES, found)
-
-
-def report(scorer: str, options: argparse.Namespace, videos: list[Path]) -> Cost:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh:
-        fresh.submit(prepare, scorer, options).result()
-        cost = fresh.submit(score, scorer, options, videos).result()
-    pairs = sum(len(found["flow"]) for found in cost.found.values())
-    print(
-        f"{scorer:8}  wall {cost.wall_s:7.1f} s  CPU {cost.cpu_s:7.1f} s  "
-        f"peak {cost.peak_bytes / 1e9:.2f} GB  flow of {pairs} pairs",
-        flush=True,
+    used = resource.getrusage(
+        resource.RUSAGE_SELF if checker.scorer == "native" else resource.RUSAGE_CHILDREN
     )
-    return cost
+    return Scoring(
+        time.time() - started,
+        used.ru_utime + used.ru_stime,
+        used.ru_maxrss * PEAK_UNIT_BYTES,
+        [found[sample.index] for sample, _ in outputs],
+    )
 
 
-def main() -> None:
+def prepare(checker: VBenchChecker, outputs: Outputs, options: argparse.Namespace) -> None:
+    """What is done once for a cache, and so is not timed."""
+    if not options.real_weights:
+        seeded_judges.use(pytest.MonkeyPatch())
+    checker.prepare([sample for sample, _ in outputs])
+    if checker.scorer == "official":
+        official.layout(options.dimensions)
+
+
+def run(scorers: list[str], outputs: Outputs, options: argparse.Namespace) -> list[Scoring]:
+    checkers = [VBenchChecker("mlperf", options.variant, scorer) for scorer in scorers]
+    scorings = []
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        for checker in dict.fromkeys(checkers):
+            fresh.submit(prepare, checker, outputs, options).result()
+    for checker in checkers:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            scorings.append(last := fresh.submit(score, checker, outputs, options, time.time()).result())
+        pairs = sum(len(found.get("flow", ())) for found in last.found)
+        print(
+            f"{checker.scorer:8}  wall {last.wall_s:7.1f} s  CPU {last.cpu_s:7.1f} s  "
+            f"peak {last.peak_bytes / 1e9:.2f} GB  flow of {pairs} pairs",
+            flush=True,
+        )
+    return scorings
+
+
+def difference(name: str, ours: Measurement, theirs: Measurement) -> float:
+    if name in ("tags", "captions"):
+        return sum(a != b for a, b in zip(ours[name], theirs[name], strict=True))
+    if name == "flow":  # the native scorer stops once dynamic_degree is settled
+        return max((abs(a - b) for a, b in zip(ours[name], theirs[name], strict=False)), default=0)
+    return abs(ours[name] - theirs[name])
+
+
+def speed(outputs: Outputs, options: argparse.Namespace) -> bool:
+    """True if the scorers agree."""
+    before, theirs, after = run(["native", "official", "native"], outputs, options)
+    print(
+        f"speed-up  wall {theirs.wall_s / max(before.wall_s, after.wall_s):7.2f} x  "
+        f"CPU {theirs.cpu_s / max(before.cpu_s, after.cpu_s):7.2f} x"
+    )
+    agree = True
+    for name in (name for name in ALLOWED if name in theirs.found[0]):
+        largest = max(difference(name, *both) for both in zip(before.found, theirs.found, strict=True))
+        print(f"{name:24} differs by at most {largest:<8.2g} (allowed: {ALLOWED[name]:g})")
+        agree &= largest <= ALLOWED[name]
+    return agree
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("figure", choices=DEFAULTS)
+    parser.add_argument("figure", choices=SHAPES)
     parser.add_argument("--shape", type=int, nargs=4, metavar=("CLIPS", "WIDTH", "HEIGHT", "FRAMES"))
+    parser.add_argument("--dimensions", nargs="+", choices=DIMENSIONS, default=DIMENSIONS, metavar="NAME")
+    parser.add_argument("--variant", choices=VARIANTS, default="reference")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--variant", default="reference")
+    parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--real-weights", action="store_true")
-    parser.add_argument("--pairs", type=int, help="memory only: run AMT and RAFT on this many large pairs")
     options = parser.parse_args()
-    if options.pairs and options.figure != "memory":
-        parser.error("--pairs would falsify the speed")
-    count, width, height, length = options.shape or DEFAULTS[options.figure]
-    print(f"{count} x {length} frames of {width} x {height}, on {options.device}", flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        shape = {"width": width, "height": height, "length": length, "change": 0.3}
-        videos = [clips.write(Path(folder, f"{n}.mp4"), seed=f"clip {n}", **shape) for n in range(count)]
-        if options.figure == "memory":  # a small clip goes first, so that every network is already loaded
-            small = clips.write(Path(folder, "small.mp4"), width=128, height=128, length=3)
-            report("native", options, [small, *videos])
-            return
-        ours = report("native", options, videos)
-        theirs = report("official", options, videos)
-    print(f"speed-up  wall {theirs.wall_s / ours.wall_s:7.1f} x  CPU {theirs.cpu_s / ours.cpu_s:7.1f} x")
-    both = [(ours.found[index], theirs.found[index]) for index in range(count)]
-    for name in DIMENSIONS:
-        print(f"{name:24} differs by at most {max(abs(a[name] - b[name]) for a, b in both):.1e}")
+    os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(options.threads)))
+    count, width, height, length = options.shape or SHAPES[options.figure]
     print(
-        f"captions are identical in {sum(a['captions'] == b['captions'] for a, b in both)} of {count} clips"
+        f"{count} x {length} frames of {width} x {height}, on {options.device}; "
+        f"{machine.describe().cpu}, threads: {options.threads}",
+        flush=True,
     )
+    shapes = [{"width": width, "height": height, "length": length}] * count
+    if options.figure == "memory":  # a small clip goes first, so that every network is already loaded
+        shapes.insert(0, {"width": 128, "height": 128, "length": 3})
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [
+            (
+                clips.sample(n, tuple(options.dimensions), scene=seeded_judges.SCENE_WORDS),
+                clips.write(Path(folder, f"{n}.mp4"), seed=f"clip {n}", change=0.3, **shape),
+            )
+            for n, shape in enumerate(shapes)
+        ]
+        if options.figure == "speed":
+            return 0 if speed(outputs, options) else 1
+        run(["native"], outputs, options)
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

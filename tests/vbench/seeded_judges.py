@@ -16,6 +16,7 @@ from genbench.checkers.vbench.definitions import VARIANTS
 from tests import seeded_clip
 
 END_TOKEN = 102
+SCENE_WORDS = "weigh pro"  # in some of the seeded captions, and not in others
 
 # A pattern of keys -> a factor. Plain random weights give runaway flow, and one caption for every frame.
 GAINS = {

@@ -56,7 +56,9 @@ def videos(tmp_path_factory):
 @pytest.fixture(scope="module")
 def both(dimensions, videos):
     """The native and the official measurement of a clip."""
-    outputs = [(clips.sample(i, dimensions, scene="weigh pro"), path) for i, path in enumerate(videos)]
+    outputs = [
+        (clips.sample(i, dimensions, scene=seeded_judges.SCENE_WORDS), path) for i, path in enumerate(videos)
+    ]
 
     @functools.cache
     def measure(variant, scorer):
