@@ -11,7 +11,6 @@ from genbench.checkers.base import Checker
 from genbench.errors import BrokenOutput
 from genbench.records import AssetRecord, Finished, Judging, Measured, Measurement, Sample, Scores, Tally
 from genbench.run import fidelity, selection
-from genbench.run.fidelity import raw_pixels as raw_pixels
 from genbench.store import Journal, RunFolder, outputs_digest
 from genbench.workloads.base import Workload
 

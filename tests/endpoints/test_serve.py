@@ -59,7 +59,9 @@ def test_real_speech_is_the_same_as_without_a_server(genbench, serve, tmp_path):
     (folder / "000.ogg").write_bytes(assets.bundled("prompts/speech/000.ogg").read_bytes())
     (folder / "metadata.csv").write_text("file_name,text\n000.ogg,The baker opened her shop.\n")
     common = ("speech", "--profile", "mini", "--dataset", folder, "--mode", "accuracy")
-    (local,), (served,) = genbench(*common).lines, genbench(*common, "--endpoint", serve("speech")).lines
+    runs = genbench(*common), genbench(*common, "--endpoint", serve("speech"))
+    assert [run.code for run in runs] == [0, 0], [run.said for run in runs]
+    (local,), (served,) = (run.lines for run in runs)
     assert served["sha256"] == local["sha256"] and served["tokens"] == local["tokens"] > 3
 
 
