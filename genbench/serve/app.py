@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 import base64
 import json
 import shutil
@@ -88,6 +89,8 @@ async def _blocking(request: Request, station: Station, prepare: Callable[[Sampl
     station.admit()
     try:
         return await station.make(prepare, wanted)
+    except asyncio.CancelledError:  # by uvicorn, which would print a traceback for each
+        raise ApiError(503, "The server is shutting down.", "shutting_down") from None
     finally:
         station.release()
 

@@ -2,7 +2,7 @@
 
 from starlette.responses import JSONResponse
 
-TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 

@@ -241,11 +241,18 @@ def test_the_command_refuses_bad_options(genbench, monkeypatch):
 
 def test_the_command_listens_on_loopback_until_it_is_stopped(http, tmp_path):
     (said := tmp_path / "said").touch()
-    process = processes.start(["serve", "--port", 0, "--device", "cpu"], said)
+    process = processes.start(["serve", "--port", 0, "--device", "cpu", "--queue", 1], said, fault="hang")
     try:
         until(lambda: "/v1" in said.read_text() or not process.is_alive())
         client = http(re.search(r"http://127\.0\.0\.1:\d+/v1", said.read_text())[0])
         assert len(client.get("models").json()["data"]) == 3
+        with ThreadPoolExecutor() as pool:
+            both = [
+                pool.submit(client.post, "images/generations", json={"prompt": "a cat"}) for _ in range(2)
+            ]
+            until(lambda: any(reply.done() for reply in both))  # refused, so the other is in the engine
+            process.terminate()
+        assert sorted(reply.result().status_code for reply in both) == [429, 503]
+        assert (processes.wait(process), "Traceback" in said.read_text()) == (143, False)
     finally:
-        process.terminate()
-    assert (processes.wait(process), "Traceback" in said.read_text()) == (143, False)
+        process.kill()
