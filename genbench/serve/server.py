@@ -46,7 +46,7 @@ def loaded(
     workloads: Sequence[Workload], key: str | None, queue: int, upload_bytes: int
 ) -> Iterator[uvicorn.Server]:
     with ExitStack() as stack:
-        stations = {}
+        stations: dict[str, Station] = {}
         for workload in workloads:
             name, weights = workload.settings.workload, workload.prepare()["model"]
             system = stack.enter_context(closing(systems.create(workload)))
