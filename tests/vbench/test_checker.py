@@ -3,12 +3,13 @@
 import json
 import subprocess
 import sys
+import weakref
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from genbench.checkers.vbench import DIMENSIONS, VBenchChecker, stand_ins
+from genbench.checkers.vbench import DIMENSIONS, VBenchChecker, metrics, stand_ins
 from genbench.checkers.vbench.definitions import (
     BACKGROUND,
     DYNAMIC,
@@ -169,3 +170,15 @@ def test_long_videos_weigh_more_where_vbench_pools_frames(variant, pooled):
     found = {0: dict.fromkeys(DIMENSIONS, 1) | {"frames": 3}, 1: dict.fromkeys(DIMENSIONS, 0) | {"frames": 9}}
     tallies = VBenchChecker(variant=variant).summarise([clips.sample(0), clips.sample(1)], found)
     assert {name: score(tallies[name]) for name in DIMENSIONS} == dict.fromkeys(DIMENSIONS, 0.5) | pooled
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_only_large_frames_make_motion_put_the_other_networks_away(video, monkeypatch, large):
+    expected, networks, alive = measure(video), weakref.WeakSet(), []
+    load, blend = stand_ins.load, stand_ins.Blend.forward
+    monkeypatch.setattr(stand_ins, "load", lambda *args: networks.add(made := load(*args)) or made)
+    monkeypatch.setattr(stand_ins.Blend, "forward", lambda *args: alive.append(len(networks)) or blend(*args))
+    monkeypatch.setattr(metrics, "BATCH_PIXELS", 96 * 64 * (1 if large else 17))
+    found = dict(MINI.measure([(clips.sample(n), video) for n in range(2)], "cpu"))
+    assert alive[-1] == (1 if large else 5)
+    assert [found[1][name] for name in DIMENSIONS] == pytest.approx([expected[name] for name in DIMENSIONS])

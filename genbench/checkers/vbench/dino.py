@@ -3,6 +3,7 @@
 import torch
 from transformers import ViTConfig, ViTModel
 
+from genbench.checkers.vbench import onednn
 from genbench.checkers.vbench.checkpoints import renamed
 from genbench.checkers.weights import State
 
@@ -33,8 +34,9 @@ class Dino(torch.nn.Module):
         classes = embeddings.cls_token.expand(len(frames), -1, -1)
         tokens = torch.cat([classes, embeddings.patch_embeddings(frames)], dim=1)
         tokens = tokens + self._positions(*frames.shape[2:])
-        for layer in self.vit.layers:
-            tokens = layer(tokens)
+        with onednn.linears(frames.device):
+            for layer in self.vit.layers:
+                tokens = layer(tokens)
         return self.vit.layernorm(tokens[:, 0])
 
     def _positions(self, height: int, width: int) -> torch.Tensor:

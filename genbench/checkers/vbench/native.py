@@ -1,6 +1,8 @@
 """The native scorer: each video is decoded once and measured in this process."""
 
+import ctypes
 import importlib
+import sys
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,6 @@ from genbench.checkers.vbench.definitions import (
     DIMENSIONS,
     DYNAMIC,
     NETWORKS,
-    SCENE,
     SMOOTHNESS,
     Judges,
     Variant,
@@ -39,10 +40,13 @@ def measure(
         case = metrics.Case(sample, video, variant, device)
         measurement: Measurement = {"frames": len(video.frames)}
         for dimension in dimensions_of(sample):
-            if dimension in (SMOOTHNESS, DYNAMIC) and case.pairs_per_batch == 1:
-                # AMT takes 3 GB at 720p and Tag2Text holds 1.5. None of MLPerf's prompts needs both.
-                loaded.pop(NETWORKS[SCENE], None)
-            if (network := NETWORKS[dimension]) not in loaded:
+            network = NETWORKS[dimension]
+            if device == "cpu" and dimension in (SMOOTHNESS, DYNAMIC) and case.pairs_per_batch == 1:
+                # AMT takes 3 GB at 720p, and minutes. The others hold 2.4 GB, and load again in seconds.
+                for other in loaded.keys() - {network}:
+                    del loaded[other]
+                _return_freed_memory()
+            if network not in loaded:
                 loaded[network] = importlib.import_module(judges.module).load(network, device)
             try:
                 with torch.inference_mode():
@@ -58,3 +62,9 @@ def measure(
         except BrokenOutput as error:
             result = BrokenOutput(str(error))  # without the traceback, which holds the frames
         yield sample.index, result
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps small freed blocks, such as a network's weights, and cannot reuse them for large ones."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -11,7 +11,7 @@ from tokenizers import BertWordPieceTokenizer
 from torch import nn
 from torchvision.models import SwinTransformer
 
-from genbench.checkers.vbench import beam_search, bert
+from genbench.checkers.vbench import beam_search, bert, onednn
 from genbench.checkers.vbench.checkpoints import renamed
 from genbench.checkers.vbench.networks import finite
 from genbench.checkers.weights import State
@@ -96,13 +96,14 @@ class Tag2Text(nn.Module):
     def forward(
         self, frames: torch.Tensor, keywords: Sequence[str], legacy_beams: bool
     ) -> list[tuple[str, str]]:
-        cells = self.swin(frames).flatten(1, 2)
-        images = torch.cat([cells.mean(dim=1, keepdim=True), cells], dim=1)
-        tags = [self._tag(image) for image in images.split(1)]  # one by one: a query for each of 3,429 tags
         ids = self.vocabulary.ids
         prompt = [ids["[DEC]"], *self.vocabulary.encode(PROMPT)]
-        step = self._stepper(self._encode(tags, images))
-        captions = beam_search.search(step, len(frames), prompt, ids["[SEP]"], legacy_beams)
+        with onednn.linears(frames.device):
+            cells = self.swin(frames).flatten(1, 2)
+            images = torch.cat([cells.mean(dim=1, keepdim=True), cells], dim=1)
+            tags = [self._tag(image) for image in images.split(1)]  # one by one: 3,429 tags query each
+            step = self._stepper(self._encode(tags, images))
+            captions = beam_search.search(step, len(frames), prompt, ids["[SEP]"], legacy_beams)
         return [
             (tag, self.vocabulary.decode(caption)[len(PROMPT) :])
             for tag, caption in zip(tags, captions, strict=True)
