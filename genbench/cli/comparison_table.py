@@ -13,7 +13,8 @@ from genbench.report import buying, comparison, wording
 from genbench.report.cost import money
 
 PIPE_WIDTH = 160
-NARROWEST_NAME = 12
+NARROWEST_NAME = 10
+RATIO, RESULT_ID = "Time against\nthe fastest", "MLPerf ID"
 
 
 def show(made: comparison.Comparison, screen: Console) -> None:
@@ -45,16 +46,21 @@ def _grid(table: comparison.Table, width: int) -> Table:
     """A column that no row fills is left out, to save width."""
     lines = [[_cells(entry, table) for entry in group.entries] for group in table.groups]
     headers = [name for name in lines[0][0] if any(cells[name] for group in lines for cells in group)]
-    widths = {
-        name: max(
-            len(part)
-            for text in (name, *(cells[name].plain for group in lines for cells in group))
-            for part in text.split("\n")
-        )
-        for name in headers
-    }
-    # Only names fold, until that would leave them no room. A figure is never cut short.
-    roomy = sum(widths.values()) - widths["System"] + 2 * len(headers) + NARROWEST_NAME <= width
+    every = [cells for group in lines for cells in group]
+
+    def room_for_names() -> int:
+        texts = {name: "\n".join([name, *(cells[name].plain for cells in every)]) for name in headers}
+        taken = [max(map(len, text.split("\n"))) + 2 for name, text in texts.items() if name != "System"]
+        return width - sum(taken)
+
+    # Only names fold, and a figure is never cut short. To leave them room, IDs move and then ratios go.
+    if room_for_names() < max(len(entry.row.name) for entry in table.entries) and RESULT_ID in headers:
+        headers.remove(RESULT_ID)
+        for cells in every:
+            cells["System"] += plain(f"\n{cells[RESULT_ID]}" if cells[RESULT_ID] else "", "dim")
+    if room_for_names() < NARROWEST_NAME and RATIO in headers:
+        headers.remove(RATIO)
+    roomy = room_for_names() >= NARROWEST_NAME
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for name in headers:
         justify: JustifyMethod = "left" if name in ("System", "Verdict") else "right"
@@ -82,9 +88,7 @@ def _cells(entry: comparison.Entry, table: comparison.Table) -> dict[str, Text]:
         "System": stacked(row.name, row.hardware if row.accelerator and row.kind == "run" else ""),
         "Verdict": plain(row.verdict, STYLES[row.verdict]),
         f"{table.metric.label}\n{standing.unit}": stacked(speed, wording.speed_interval(entry)),
-        "Time against\nthe fastest": stacked(
-            wording.ratio(gap.value), wording.certainty(gap).replace(", ", "\n")
-        )
+        RATIO: stacked(wording.ratio(gap.value), wording.certainty(gap).replace(", ", "\n"))
         if gap
         else plain(""),
     }
@@ -95,10 +99,10 @@ def _cells(entry: comparison.Entry, table: comparison.Table) -> dict[str, Text]:
     shared = f" {currencies.pop()}" if len(currencies) == 1 else ""
     price = wording.price(standing.costs[0]).removesuffix(shared) if standing.costs else ""
     return cells | {
-        f"Joules per\n{comparison.OUTPUTS[row.workload][:-1]}": plain(wording.energy(row).removesuffix(" J")),
+        f"J per\n{comparison.OUTPUTS[row.workload][:-1]}": plain(wording.energy(row).removesuffix(" J")),
         f"{shared.strip() or 'Cost'} per\n{buying.PRICED_UNITS[row.workload]}": plain(price),
         "Machines": plain(standing.machines_needed or ""),
-        "MLPerf ID": plain(row.result_id or ""),
+        RESULT_ID: plain(row.result_id or ""),
     }
 
 

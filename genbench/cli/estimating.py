@@ -158,11 +158,10 @@ def _rows(found: "Estimate") -> Iterator[tuple[str, str]]:
 
 
 def _duration(seconds: float) -> str:
-    """To three digits, since more would claim what an estimate cannot know."""
-    from genbench.report.wording import figure
+    from genbench.report.wording import roughly
 
     size, unit = (3600, "h") if seconds >= 3600 else (60, "min") if seconds >= 600 else (1, "s")
-    return f"{figure(float(f'{seconds / size:.3g}'))} {unit}"
+    return f"{roughly(seconds / size)} {unit}"
 
 
 COMMANDS = (estimate,)

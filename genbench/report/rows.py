@@ -1,5 +1,6 @@
 """One line of a comparison, with its evidence, and how a run folder becomes one."""
 
+import re
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, Literal
@@ -210,10 +211,17 @@ def equipment(run: Run, startup: Startup, result: Result) -> dict[str, Any]:
         "system": ", ".join(filter(None, parts)),
         "accelerator": " and ".join(dict.fromkeys(one.name for one in chosen)) if used and chosen else None,
         "accelerators": used,
-        "precision": settings.dtype,
+        "precision": precision(settings.dtype, startup.optimisations),
         "engine": settings.engine + (f", step cache {settings.step_cache:g}" if settings.step_cache else ""),
         "software": ", ".join(filter(None, [*software, machine.backend, machine.driver])),
     }
+
+
+def precision(dtype: str, optimisations: Sequence[str]) -> str:
+    """A fast engine may do part of the work in narrower types than the run's own."""
+    named = re.findall(r"\b(?:bf16|fp16|fp8|int8)\b", " ".join(optimisations))
+    narrower = [name for name in dict.fromkeys(named) if name != dtype]
+    return f"{dtype} with {' and '.join(narrower)} parts" if narrower else dtype
 
 
 def _spans(count: int, multiple: int) -> list[tuple[int, int]]:

@@ -107,7 +107,7 @@ def _setup(
         shape = {"batch size": settings.batch_size, "workers": settings.workers, "ranks": settings.ranks}
         parts = [
             equipment["engine"],
-            settings.dtype,
+            equipment["precision"],
             settings.device,
             *(f"{key} {n}" for key, n in shape.items()),
         ]

@@ -39,6 +39,11 @@ def figure(value: float | None, digits: int = 3) -> str:
     return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
 
 
+def roughly(value: float) -> str:
+    """Three significant digits, even of a large number."""
+    return figure(float(f"{value:.3g}"))
+
+
 def score_name(name: str) -> str:
     return SCORES.get(name) or name.replace("_", " ").capitalize()
 
@@ -106,9 +111,13 @@ def score_gap(entry: Entry) -> str:
     """Against the fastest row, on the samples that both scored."""
     if not (gap := entry.standing.score_against_best) or not gap.interval:
         return ""
+    names = MAIN_SCORES[entry.row.workload]
+    which = f"{score_name(names[0])} " if len(names) > 1 else ""
     if max(map(abs, gap.interval)) < 0.005:
-        return "as the fastest"
-    return "{:+.2f} ({:+.2f} to {:+.2f}{})".format(gap.value, *gap.interval, ", noise" * bool(gap.is_noise))
+        return f"{which}as the fastest"
+    return which + "{:+.2f} ({:+.2f} to {:+.2f}{})".format(
+        gap.value, *gap.interval, ", noise" * bool(gap.is_noise)
+    )
 
 
 def price(quote: Quote) -> str:
@@ -203,9 +212,9 @@ def answers(table: Table, group: Group) -> list[Answer]:
         detail = f"The next, {second.row.name}, takes {_excess(gap.value, gap.interval)} longer."
     pace = f"{speed(best)} {table.metric.label.lower()}"
     if table.metric.name == "samples_per_s":
-        pace = f"{figure((best.standing.value or 0) * HOUR_S)} {OUTPUTS[table.workload]} an hour"
+        pace = f"{roughly((best.standing.value or 0) * HOUR_S)} {OUTPUTS[table.workload]} an hour"
     elif table.metric.name == "audio_s_per_s":
-        pace = f"{figure(best.standing.value)} hours of audio an hour"
+        pace = f"{roughly(best.standing.value or 0)} hours of audio an hour"
     fastest = Answer("Fastest that passes", best.row.name, pace, detail)
     return [fastest, *_cheapest(group, table.metric), *_most_frugal(group)]
 

@@ -1,15 +1,18 @@
 """The command, on run folders."""
 
 import csv
+import io
 import json
 import shutil
 import subprocess
 import sys
 
 import pytest
+from rich.console import Console
 
-from genbench.report import comparison, exports
-from tests.report.made import row
+from genbench.cli import comparison_table
+from genbench.report import comparison, exports, published, rows
+from tests.report.made import offer, row
 
 ODD = "=1+1 <b>"
 
@@ -31,6 +34,12 @@ def test_every_verdict_is_shown_and_only_passes_are_ranked(runs, compared):
     assert set(found["image"]["latency_s"].values()) == {None}
     for name in ("model", "inputs", "division", "precision", "system", "software", "source", "date"):
         assert found["video"][name]
+
+
+def test_the_precision_names_what_a_fast_engine_narrowed():
+    active = ["fused-qkv", "bf16", "int8-encoder", "int8-decoder"]
+    assert rows.precision("fp32", active) == "fp32 with bf16 and int8 parts"
+    assert rows.precision("bf16", active[:2]) == "bf16"
 
 
 def test_the_raw_records_decide_and_not_an_edited_result(runs, compared, tmp_path):
@@ -77,6 +86,13 @@ def test_no_text_cell_is_a_formula_and_negative_numbers_stay_numbers(text):
     made = comparison.build([row(text, software=text, scores={"vbench": -1.5})])
     (line,) = csv.DictReader(exports.as_csv(made).splitlines(keepends=True))
     assert (line["name"], line["software"], line["vbench"]) == (f"'{text}", f"'{text}", "-1.5")
+
+
+def test_eighty_columns_break_no_figure_and_no_word():
+    made = comparison.build(published.shipped(), [offer("6.0-0040"), offer("5.1-0062")], daily_volume=5000)
+    comparison_table.show(made, Console(file=(screen := io.StringIO()), width=80, force_terminal=True))
+    for word in ("Supermicro", "19,164", "0.000642", "6.0-0098", "0.133", "5.1-0064"):
+        assert word in screen.getvalue()
 
 
 def test_markup_and_control_codes_in_an_offer_stay_text_on_a_terminal(runs, genbench):

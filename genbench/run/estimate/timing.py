@@ -100,7 +100,8 @@ class Timer:
             call = one.build(StandIns(self.device))
             first_s = self.reading(call)
             until = min(end, self.now() + max(allowance_s * WHOLE_SHARE, READINGS * first_s))
-            seconds = statistics.median(self.readings(call, first_s, until, WHOLE_READINGS))
+            # A sample is the sum of its calls, the slow ones included, so a median would fall short.
+            seconds = statistics.fmean(self.readings(call, first_s, until, WHOLE_READINGS))
         except RuntimeError as error:
             if not _out_of_memory(error):
                 raise
