@@ -1,16 +1,18 @@
 """The fast speech engine against CTranslate2, on the same weights, clips, log-mel and greedy decoding.
 
-    pip install --target /tmp/ct2 --no-deps ctranslate2
-    PYTHONPATH=/tmp/ct2 python benchmarks/speech_engines.py ../shared/data/librispeech
+    pip install ctranslate2
+    python benchmarks/speech_engines.py ../shared/data/librispeech
     python benchmarks/speech_engines.py ../shared/data/librispeech --accuracy
 
-The first round tries CTranslate2 in int8 and fp32 at each batch size. Later rounds alternate its best with
-the fast engine. A ratio is CTranslate2's time over the fast engine's in one round, so above 1 is a lead.
-Each library has a process to itself, as their thread pools would slow each other, and only one runs at a time.
+Trials find CTranslate2's best compute type and batch size. Rounds then alternate that with the fast engine.
+A ratio is CTranslate2's time over the fast engine's in one round, so above 1 is a lead. Each library has a
+process to itself, as their thread pools would slow each other, and only one runs at a time. With one thread
+the clock is CPU time, which other programs disturb less; with more it is wall time.
 """
 
 import argparse
 import multiprocessing
+import os
 import statistics
 import tempfile
 import time
@@ -22,6 +24,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
+from itertools import chain
 
 import numpy as np
 import torch
@@ -37,6 +40,9 @@ from genbench.workloads.speech import Speech
 CPU = torch.device("cpu")
 MAX_TOKENS = 200
 RIVALS = ("int8", "float32")  # CTranslate2's compute types
+# CTranslate2 frees its large buffers after each use, and glibc would hand them back to the kernel every time.
+# Only its process gets this help: genbench's engines run as they are shipped.
+KEEP_FREED_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 
 Transcribe = Callable[[Sequence[Request], int], tuple[list[str], dict[str, float]]]
 
@@ -54,8 +60,7 @@ class Contender:
 
 @dataclass(frozen=True)
 class Lap:
-    wall_s: float
-    cpu_s: float
+    seconds: float
     texts: list[str]
     stages_s: dict[str, float]
 
@@ -143,9 +148,15 @@ def lap(contender: Contender, requests: Sequence[Request]) -> Lap:
     if key not in _loaded:
         _loaded[key] = (load_rival if rival else load_ours)(contender)
         _loaded[key]([min(requests, key=lambda request: len(request.audio[0]))], 1)
-    wall, cpu = time.perf_counter(), time.process_time()
+    clock = time.process_time if contender.threads == 1 else time.perf_counter
+    began = clock()
     texts, stages = _loaded[key](requests, contender.batch_size)
-    return Lap(time.perf_counter() - wall, time.process_time() - cpu, texts, stages)
+    return Lap(clock() - began, texts, stages)
+
+
+def total(laps: Sequence[Lap]) -> Lap:
+    stages = {name: sum(one.stages_s[name] for one in laps) for name in laps[0].stages_s}
+    return Lap(sum(one.seconds for one in laps), [text for one in laps for text in one.texts], stages)
 
 
 def word_accuracy(requests: Sequence[Request], texts: Sequence[str]) -> tuple[float, int, int]:
@@ -161,51 +172,66 @@ class Track:
     def __init__(self) -> None:
         spawn = multiprocessing.get_context("spawn")
         self.ours, self.theirs = ProcessPoolExecutor(1, spawn), ProcessPoolExecutor(1, spawn)
+        self.ours.submit(os.getpid).result()  # started before the environment changes
+        os.environ.update(KEEP_FREED_MEMORY)
+        self.turn = 0
 
     def close(self) -> None:
         self.ours.shutdown()
         self.theirs.shutdown()
 
-    def run(self, contender: Contender, requests: Sequence[Request]) -> Lap:
-        worker = self.theirs if contender.engine in RIVALS else self.ours
-        result = worker.submit(lap, contender, requests).result()
-        stages = ", ".join(f"{name} {seconds:.2f}" for name, seconds in result.stages_s.items())
-        accuracy, errors, words = word_accuracy(requests, result.texts)
-        print(
-            f"  {contender!s:30} wall {result.wall_s:6.2f} s  CPU {result.cpu_s:6.2f} s  ({stages})  "
-            f"word accuracy {accuracy:.2f}% ({errors} errors in {words})",
-            flush=True,
-        )
-        return result
+    def interleave(self, contenders: list[Contender], loads: list[list[Request]]) -> dict[Contender, Lap]:
+        """Every contender takes each load in turn, in an order that is reversed each time."""
+        laps: dict[Contender, list[Lap]] = {contender: [] for contender in contenders}
+        for load in loads:
+            self.turn += 1
+            for contender in contenders[:: -1 if self.turn % 2 else 1]:
+                worker = self.theirs if contender.engine in RIVALS else self.ours
+                laps[contender].append(worker.submit(lap, contender, load).result())
+        totals = {contender: total(parts) for contender, parts in laps.items()}
+        for contender, result in totals.items():
+            whole = sum(result.stages_s.values())
+            stages = ", ".join(f"{name} {seconds / whole:.0%}" for name, seconds in result.stages_s.items())
+            accuracy, errors, words = word_accuracy(list(chain(*loads)), result.texts)
+            print(
+                f"  {contender!s:30} {result.seconds:6.2f} s ({stages})  "
+                f"word accuracy {accuracy:.2f}% ({errors} errors in {words})",
+                flush=True,
+            )
+        return totals
 
-    def race(
-        self, fast: Contender, rivals: list[Contender], requests: Sequence[Request], rounds: int
-    ) -> None:
-        tried = {rival: self.run(rival, requests) for rival in rivals}
-        best = min(tried, key=lambda rival: tried[rival].wall_s)
-        pairs = [(tried[best], self.run(fast, requests))]
-        pairs += [(self.run(best, requests), self.run(fast, requests)) for _ in range(rounds - 1)]
-        for clock, name in (("wall_s", "wall"), ("cpu_s", "CPU")):
-            ratios = [getattr(theirs, clock) / getattr(ours, clock) for theirs, ours in pairs]
-            each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
-            print(f"  => {statistics.median(ratios):.2f}x {best} by {name} time (rounds: {each})", flush=True)
+    def best(self, rivals: list[Contender], loads: list[list[Request]]) -> Contender:
+        print(f"Trials on {sum(map(len, loads))} clips")
+        trials = self.interleave(rivals, loads)
+        return min(trials, key=lambda rival: trials[rival].seconds)
+
+    def race(self, fast: Contender, rival: Contender, loads: list[list[Request]], rounds: int) -> None:
+        print(f"Rounds on {sum(map(len, loads))} clips")
+        results = [self.interleave([rival, fast], loads) for _ in range(rounds)]
+        ratios = [laps[rival].seconds / laps[fast].seconds for laps in results]
+        each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+        print(f"  => {statistics.median(ratios):.2f}x {rival} (rounds: {each})", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", help="of LibriSpeech's layout; its utterances are packed as MLPerf's are")
     parser.add_argument("--model", default="openai/whisper-base")
-    parser.add_argument("--clips", type=int, default=12, help="timed in Offline; SingleStream takes a third")
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[4, 12], help="to try for CTranslate2")
+    parser.add_argument(
+        "--clips", type=int, help="timed in Offline, all by default; SingleStream takes a quarter"
+    )
+    parser.add_argument(
+        "--batch-sizes", type=int, nargs="+", default=[4, 8, 16], help="to try for CTranslate2"
+    )
     parser.add_argument("--batch-size", type=int, default=16, help="of genbench's engines in Offline")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument(
         "--accuracy", action="store_true", help="instead: against the reference, on all clips"
     )
     options = parser.parse_args()
     if not options.accuracy and not find_spec("ctranslate2"):
-        parser.error("CTranslate2 is not installed. --help shows how to install it beside genbench.")
+        parser.error("CTranslate2 is not installed. Run: pip install ctranslate2")
     with closing(Track()) as track:
         compare(options, track)
 
@@ -216,26 +242,26 @@ def compare(options: argparse.Namespace, track: Track) -> None:
 
     workload = speech(options.model)
     requests = [workload.request(sample) for sample in workload.inputs(options.folder, pack=True).samples]
-    print(
-        f"{options.model} on {machine.describe().cpu}, {options.threads} threads, torch {torch.__version__}"
-    )
+    requests = requests[: options.clips]
+    clock = "one thread, CPU time" if options.threads == 1 else f"{options.threads} threads, wall time"
+    print(f"{options.model} on {machine.describe().cpu}, {clock}, torch {torch.__version__}")
+    offline, single = contender("fast", options.batch_size), contender("fast", 1)
     if options.accuracy:
         print(f"Word accuracy on {len(requests)} clips")
-        entries = [("reference", options.batch_size), ("fast", options.batch_size), ("fast", 1)]
-        reference, *others = [
-            word_accuracy(requests, track.run(contender(*entry), requests).texts)[0] for entry in entries
-        ]
-        for entry, accuracy in zip(entries[1:], others, strict=True):
-            print(f"  => {contender(*entry)}: {100 * accuracy / reference:.2f}% of the reference engine's")
+        reference = contender("reference", options.batch_size)
+        laps = track.interleave([reference, offline, single], [requests])
+        for fast in (offline, single):
+            ours, bar = (word_accuracy(requests, laps[one].texts)[0] for one in (fast, reference))
+            print(f"  => {fast}: {ours / bar:.2%} of the reference engine's")
         return
-    print(f"CTranslate2 {version('ctranslate2')}")
-    clips = requests[: options.clips]
-    print(f"Offline: {len(clips)} clips")
-    rivals = [contender(kind, size) for kind in reversed(RIVALS) for size in options.batch_sizes]
-    track.race(contender("fast", options.batch_size), rivals, clips, options.rounds)
-    clips = clips[: max(1, len(clips) // 3)]
-    print(f"SingleStream: {len(clips)} clips")
-    track.race(contender("fast", 1), [contender(kind, 1) for kind in reversed(RIVALS)], clips, options.rounds)
+    print(f"\nOffline, against CTranslate2 {version('ctranslate2')}")
+    rivals = [contender(kind, size) for kind in RIVALS for size in options.batch_sizes]
+    rival = track.best(rivals, [requests[: max(options.batch_sizes)]])
+    track.race(offline, rival, [requests], options.rounds)
+    print("\nSingleStream")
+    clips = [[request] for request in requests[::4]]
+    rival = track.best([contender(kind, 1) for kind in RIVALS], clips[::2])
+    track.race(single, rival, clips, options.rounds)
 
 
 if __name__ == "__main__":

@@ -75,7 +75,7 @@ class FastWhisper:
         )
         if "compile" in switches.active:
             self.encoder.compile()
-        self.mel = self.decoder.embedding.new_zeros(network.dims.n_mels, N_FRAMES)
+        self.mel = self.encoder.positions.new_zeros(network.dims.n_mels, N_FRAMES)
         self.inputs = torch.zeros(2, self.capacity, dtype=torch.long, device=self.device)  # tokens, positions
         self.encode: Callable[[], list[Tensor]] = partial(self.encoder, self.mel)
         self.steps: dict[int, Callable[[], Tensor]] = {}  # by number of rows

@@ -34,12 +34,14 @@ def has_bf16() -> bool:
 def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
     """Each row as bytes about ZERO, and the size of its step.
 
-    Two detours take torch's vectorised kernels, and are eight times quicker: floats without a sign order as
+    Two detours take torch's vectorised kernels, and are several times quicker: floats without a sign order as
     their bits do, NaN last, and a signed byte with its top bit flipped is that byte plus ZERO.
     """
-    largest = x.abs().view(SAME_WIDTH[x.dtype]).amax(1, keepdim=True).view(x.dtype)
+    work = x.abs()
+    largest = work.view(SAME_WIDTH[x.dtype]).amax(1, keepdim=True).view(x.dtype)
     step = largest.add_(TINY).div_(LEVELS - 1)  # one to spare, as bf16 may round the step down
-    return (x / step).round_().to(torch.int8).view(torch.uint8).bitwise_xor_(ZERO), step
+    signed = torch.div(x, step, out=work).round_().to(torch.int8)
+    return signed.view(torch.uint8).bitwise_xor_(ZERO), step
 
 
 class Linear(nn.Module):
@@ -83,21 +85,21 @@ def _strip_bags(rows: int, strips: int, inputs: int) -> tuple[Tensor, Tensor]:
 
 
 class SmallLinear(nn.Module):
-    """Only the weights in eight bits, for products that are bound by memory and by the number of calls."""
+    """Eight-bit weights and fp32 inputs, for products that are bound by memory and by the number of calls."""
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         super().__init__()
-        self.scales = weight.float().abs().amax(1).add_(TINY)
+        self.scales = weight.abs().amax(1).add_(TINY)
         self.strips = len(weight) // math.gcd(len(weight), STRIP)
         strips = (weight / self.scales[:, None]).unflatten(0, (self.strips, -1)).transpose(1, 2)
         self.packed = torch.ops.quantized.embedding_bag_byte_prepack(strips.contiguous().flatten(0, 1))
-        self.bias = bias.float()
+        self.bias = bias
 
     def forward(self, x: Tensor) -> Tensor:
         rows, inputs = x.shape
-        weights = torch.cat([x.float()] * self.strips, 1).view(-1)
+        weights = torch.cat([x] * self.strips, 1).view(-1)
         y = _weighted_sums(self.packed, *_strip_bags(rows, self.strips, inputs), weights)
-        return torch.addcmul(self.bias, y.view(rows, -1), self.scales).type_as(x)
+        return torch.addcmul(self.bias, y.view(rows, -1), self.scales)
 
 
 def for_rows(rows: int, weight: Tensor, bias: Tensor) -> nn.Module:

@@ -195,6 +195,8 @@ class Decoder:
         self, network: Whisper, rows: int, length: int, choose: Greedy, int8_weights: bool, int8_cache: bool
     ) -> None:
         decoder, dims = network.decoder, network.dims
+        if int8_weights:  # what is left in floats is small, and a CPU attends to it four times faster in fp32
+            decoder = decoder.float()
         self.embedding = decoder.token_embedding.weight
         self.positions = decoder.positional_embedding
         make = partial(int8.for_rows, rows) if int8_weights else Linear
@@ -244,6 +246,6 @@ def _int8_scores(norm: nn.LayerNorm, embedding: Tensor) -> Callable[[Tensor], Te
 
     What all embeddings share moves every score alike, and the norm's uneven gain goes into the weights.
     """
-    centred = embedding.float() - embedding.float().mean(0)
+    centred = embedding - embedding.mean(0)
     linear = int8.Linear(centred * norm.weight, centred @ norm.bias)
-    return lambda x: linear(functional.layer_norm(x.float(), x.shape[1:]))
+    return lambda x: linear(functional.layer_norm(x, x.shape[1:]))
