@@ -10,17 +10,21 @@ from rich.table import Table
 
 from genbench.cli import console
 from genbench.cli.console import plain
-from genbench.cli.running import Json, Stops
+from genbench.cli.running import Json
 from genbench.cli.stopping import stoppable
 from genbench.errors import GenbenchError, RunError
-from genbench.run.options import Limits
 
 GOOD, BAD = "bold green", "bold red"
 PURPOSES = {"TEST01": "the timed outputs are the scored ones", "TEST04": "repeating a sample is no faster"}
 
 
 def audit(
-    run: Path, /, *, test: Literal["TEST01", "TEST04"] | None = None, limits: Stops = None, json: Json = False
+    run: Path,
+    /,
+    *,
+    test: Literal["TEST01", "TEST04"] | None = None,
+    sample_timeout: str | None = None,
+    json: Json = False,
 ) -> int:
     """Run MLPerf's compliance tests with a finished run's own settings.
 
@@ -30,6 +34,8 @@ def audit(
         Its folder.
     test
         Only this one. TEST01: the timed outputs are the scored ones. TEST04: repeating a sample is no faster.
+    sample_timeout
+        Give up when no sample finishes for this long. Default: ten times the warm-up, and at least 10m.
     """
     from genbench import derive
     from genbench.report import run_page
@@ -37,10 +43,10 @@ def audit(
     from genbench.run.resolve import duration_s
     from genbench.store import RunFolder
 
-    folder, limits = RunFolder(run), limits or Limits()
+    folder = RunFolder(run)
     tests: list[AuditName] = [test] if test else ["TEST01", "TEST04"]
-    timeout_s = duration_s(limits.sample_timeout, "--sample-timeout")
-    with stoppable(duration_s(limits.time_limit, "--time-limit")) as shield, folder.writing():
+    timeout_s = duration_s(sample_timeout, "--sample-timeout")
+    with stoppable() as shield, folder.writing():
         from genbench.run import audit, phases
 
         workload = audit.prepare(folder)

@@ -53,7 +53,7 @@ def verify(path: Path) -> Verification:
             mismatches=[f"{name} is not a plain file or folder. Nothing was read." for name in strange],
         )
     folder, checked, mismatches = RunFolder(path), [], []
-    for name, check in CHECKS.items():
+    for name, (check, subject) in CHECKS.items():
         found: list[str] = []
         try:
             found.extend(check(folder))
@@ -62,7 +62,7 @@ def verify(path: Path) -> Verification:
         except Exception as error:  # an edited file can break any assumption
             found.append(f"The {name} cannot be recomputed ({type(error).__name__}: {error}).")
         mismatches += found[:SHOWN] + [f"And {len(found) - SHOWN} more in the {name}."] * (len(found) > SHOWN)
-        checked += [name] * (not found)
+        checked += [name] * (not found and (path / subject).exists())
     verdict = None if mismatches else derive.result(folder).verdict
     return Verification(verdict=verdict, checked=checked, mismatches=list(dict.fromkeys(mismatches)))
 
@@ -155,7 +155,10 @@ def _clocks(folder: RunFolder, timed: Sequence[Finished], log: dict[str, Any]) -
 
 
 def _summary(logs: Path, log: dict[str, Any]) -> Iterator[str]:
-    for text in (logs / loadgen_log.SUMMARY).read_text(errors="replace").splitlines():
+    summary = (logs / loadgen_log.SUMMARY).read_text(errors="replace")
+    if "Result is" not in summary:
+        yield f"loadgen/performance/{loadgen_log.SUMMARY} is not LoadGen's summary."
+    for text in summary.splitlines():
         label, _, value = (part.strip(" *") for part in text.partition(":"))
         key = SUMMARY_KEYS.get(label, "")
         if "result_mean_query_latency_ns" in log:  # MultiStream's summary is by query
@@ -199,27 +202,28 @@ def _scores(folder: RunFolder) -> Iterator[str]:
         yield "scores.json was made from other inputs or outputs than this run's."
     if scores.samples != sorted(run.scored or run.timed):
         yield "scores.json covers other samples than the run set out to score."
-    measured: dict[tuple[str, int], list[float]] = {}
+    measured: dict[tuple[str, int], list[tuple[float, float]]] = {}  # several, if it was scored again
     for _, line in folder.measurements.entries():
-        for name, value in _per_sample(line.found).items():
-            measured.setdefault((name, line.index), []).append(value)
-    for name, tally in scores.tallies.items():
-        if name in (
-            "vbench",
-            "fid",
-        ):  # the first is computed from its dimensions; the second needs the judges
-            continue
-        for index, (amount, weight) in tally.items():
-            value = amount / (weight or 1)
-            if not any(math.isclose(value, one, abs_tol=1e-12) for one in measured.get((name, index), ())):
-                yield f"scores.json has {name} {value:.6g} for sample {index}, which measurements.jsonl does not."
+        for name, pairs in _tallied(line.found).items():
+            measured.setdefault((name, line.index), []).extend(pairs)
+    # The first is computed from its dimensions, and the second needs the judges' statistics.
+    for name in sorted(scores.tallies.keys() - {"vbench", "fid"}):
+        for index in scores.samples:
+            pair, expected = scores.tallies[name].get(index), measured.get((name, index), [])
+            if pair is None and expected and folder.samples[index].text is not None:
+                yield f"scores.json leaves sample {index} out of {name}."
+            elif pair is not None and pair not in expected:
+                yield f"The {name} of sample {index} in scores.json is not that in measurements.jsonl."
 
 
-def _per_sample(found: dict[str, Any]) -> dict[str, float]:
+def _tallied(found: dict[str, Any]) -> dict[str, list[tuple[float, float]]]:
+    """The amounts and weights that a measurement can give. The checkers themselves would import torch."""
     if "words" in found:
         errors, words = found["errors"], found["words"]
-        return {"wer": 100 * errors / (words or 1), "word_accuracy": 100 * (words - errors) / (words or 1)}
-    return {name: value for name, value in found.items() if isinstance(value, int | float)}
+        return {"wer": [(100 * errors, words)], "word_accuracy": [(100 * (words - errors), words)]}
+    weights = [1, found["frames"], found["frames"] - 1] if "frames" in found else [1]
+    numbers = {name: value for name, value in found.items() if isinstance(value, int | float)}
+    return {name: [(value * weight, weight) for weight in weights] for name, value in numbers.items()}
 
 
 def _audits(folder: RunFolder) -> Iterator[str]:
@@ -265,12 +269,13 @@ def _differences(name: str, stated: Any, found: Any) -> Iterator[tuple[str, Any,
         yield name, stated, found
 
 
-CHECKS: dict[str, Callable[[RunFolder], Iterator[str]]] = {
-    "settings": _settings,
-    "outputs": _outputs,
-    "timings": _timings,
-    "responses": _responses,
-    "scores": _scores,
-    "audits": _audits,
-    "result": _result,
+# Each check, and the file or folder without which it has nothing to vouch for.
+CHECKS: dict[str, tuple[Callable[[RunFolder], Iterator[str]], str]] = {
+    "settings": (_settings, "run.json"),
+    "outputs": (_outputs, "outputs"),
+    "timings": (_timings, f"loadgen/performance/{SEALS}"),
+    "responses": (_responses, "loadgen/accuracy"),
+    "scores": (_scores, "scores.json"),
+    "audits": (_audits, "audit"),
+    "result": (_result, "result.json"),
 }

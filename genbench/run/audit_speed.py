@@ -49,6 +49,7 @@ def _speed(test: AuditName, folder: RunFolder, trial: RunFolder) -> Finding:
     if test == "TEST01":
         met = before * (1 - TOLERANCE) <= now <= before * (1 + TOLERANCE)
         outcome = f"{now / before - 1:+.1%}, where {TOLERANCE:.0%} either way is allowed"
+        outcome += "" if met else ". If the machine was busy or throttled, time or audit it again"
     else:
         gain, limit = (before / now, LATENCY_TOLERANCE_04) if unit == "s" else (now / before, TOLERANCE)
         met = gain < 1 + limit

@@ -7,8 +7,28 @@ from genbench.drivers import settings
 from genbench.result import Finding
 from genbench.run import audit_speed
 from tests.evidence import doubles
+from tests.inputs import sounds
 
 BRIEF_S = 0.1
+
+
+@pytest.fixture(scope="session")
+def clips(tmp_path_factory):
+    """Eight short tones with transcripts of as many lengths: far quicker to read than the bundled set."""
+    folder, rows = tmp_path_factory.mktemp("clips"), ["file_name,text"]
+    for number in range(8):
+        sounds.write(folder / f"{number}.wav", 0.1)
+        rows.append(f"{number}.wav,this is{' very' * number} short")
+    (folder / "metadata.csv").write_text("\n".join(rows))
+    return folder
+
+
+@pytest.fixture
+def double(double, clips):
+    def run(*arguments, **behaviour):
+        return double(*arguments, *(("--dataset", clips) if arguments[0] == "speech" else ()), **behaviour)
+
+    return run
 
 
 @pytest.fixture

@@ -46,7 +46,7 @@ def test_a_closed_tree(impostor, any_speed, monkeypatch):
     assert f"\nhash={hashlib.sha256(whole).hexdigest()}\n" in scores
     assert "TEST PASS" in (place / "TEST01/verify_accuracy.txt").read_text()
     fields = json.loads(only("closed/Acme/systems/*").read_text())
-    assert (len(fields), fields["cooling"], fields["accelerators_per_node"]) == (35, "water", 0)
+    assert (len(fields), fields["cooling"], fields["accelerators_per_node"]) == (35, "water", "0")
     assert (
         fields["host_processor_model_name"]
         == json.loads((run.folder / "run.json").read_text())["machine"]["cpu"]

@@ -19,7 +19,7 @@ from tests.evidence.doubles import edit_json, edit_log, tree
 
 
 @pytest.fixture(scope="module")
-def originals(tmp_path_factory):
+def originals(tmp_path_factory, clips):
     folder = tmp_path_factory.mktemp("originals")
     (profile := folder / "plain.toml").write_text('base = "mini"\nbaseline = ""\n')
     with pytest.MonkeyPatch.context() as patch:
@@ -27,7 +27,7 @@ def originals(tmp_path_factory):
         patch.setenv("DOUBLE", '{"sleep_s": 0.01}')
         for name in TABLE:
             words = [name, "--samples", "6", "--profile", str(profile), "--output", str(folder / name)]
-            assert cli.invoke(words) == 0
+            assert cli.invoke([*words, *(["--dataset", str(clips)] if name == "speech" else [])]) == 0
         words = ["image", "--samples", "6", "--mode", "accuracy", "--profile", str(profile)]
         assert cli.invoke([*words, "--output", str(folder / "accuracy")]) == 0
     return folder
@@ -176,7 +176,12 @@ def test_a_score_edited_and_the_result_rebuilt(copy, mismatches, name, score):
         folder.path / "scores.json", lambda fields: fields["tallies"][score].update({str(index): [7, 1]})
     )
     folder.save("result.json", derive.result(folder))
-    assert f"scores.json has {score} 7 for sample {index}" in mismatches(folder)
+    assert (
+        mismatches(folder)
+        == f"The {score} of sample {index} in scores.json is not that in measurements.jsonl."
+    )
+    edit_json(folder.path / "scores.json", lambda fields: fields["tallies"][score].pop(str(index)))
+    assert f"leaves sample {index} out of {score}" in mismatches(folder)
 
 
 def test_edited_settings(copy, mismatches):
@@ -200,7 +205,7 @@ def test_an_edited_audit(double, mismatches):
 @pytest.mark.parametrize(
     "name",
     ["history.json", "result.json", "scores.json", "samples.jsonl", "measurements.jsonl"]
-    + [f"loadgen/performance/{name}" for name in (SEALS, "mlperf_log_detail.txt")],
+    + [f"loadgen/performance/{name}" for name in (SEALS, "mlperf_log_detail.txt", "mlperf_log_summary.txt")],
 )
 def test_a_damaged_or_lost_file(copy, mismatches, name):
     (path := (folder := copy("speech")).path / name).write_bytes(b'[{"\xff')

@@ -10,7 +10,7 @@ from genbench import derive
 from genbench.errors import InputError
 from genbench.report.submission.entries import Entry, safe_name
 
-Fields = dict[str, str | int]
+Fields = dict[str, str]  # numbers too: the checker takes the number 0 for a missing answer
 
 UNSTATED = "not stated"  # the checker refuses an empty answer to some fields
 DRY_RUN = "DRY RUN: seeded weights, not a result."
@@ -67,12 +67,12 @@ def read(path: Path) -> Fields:
     if not isinstance(fields, dict):
         raise InputError(f'{path} must hold named fields, such as "submitter".')
     try:
-        return {name: answer for name, value in fields.items() if (answer := _answer(name, value)) != ""}
+        return {name: answer for name, value in fields.items() if (answer := _answer(name, value))}
     except ValueError as error:
         raise InputError(f"{path}: {error}.") from None
 
 
-def _answer(name: str, value: object) -> str | int:
+def _answer(name: str, value: object) -> str:
     if not isinstance(value, str | int | float) or isinstance(value, bool):
         raise ValueError(f"{name} must be text or a number")
     if not (answer := str(value).strip()):
@@ -81,7 +81,7 @@ def _answer(name: str, value: object) -> str | int:
         raise ValueError(f"{name} must be a whole number, not {answer!r}")
     if (choices := {"status": STATUSES, "system_type": TYPES}.get(name)) and answer not in choices:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {answer!r}")
-    return int(answer) if name in COUNTS else answer
+    return answer
 
 
 def answers(entry: Entry, given: Fields) -> Fields:
@@ -89,7 +89,7 @@ def answers(entry: Entry, given: Fields) -> Fields:
     earlier: Fields = {}
     for name, value in (entry.folder.run.system or {}).items():
         with suppress(ValueError):
-            if name in (*questions(entry), *OPTIONAL) and (answer := _answer(name, value)) != "":
+            if name in (*questions(entry), *OPTIONAL) and (answer := _answer(name, value)):
                 earlier[name] = answer
     return earlier | given
 
@@ -125,8 +125,8 @@ def describe(entry: Entry, given: Fields, others: Sequence[Entry]) -> Fields:
     fields |= given
     fields |= {
         "division": entry.division,
-        "submitter": safe_name(str(fields["submitter"])),  # the checker wants the folder's name
-        "system_type": _system_type(entry, str(fields["system_type"]), others),
+        "submitter": safe_name(fields["submitter"]),  # the checker wants the folder's name
+        "system_type": _system_type(entry, fields["system_type"], others),
     }
     if entry.dry_run:
         fields["system_name"] = f"DRY RUN {fields['system_name']}"
@@ -144,11 +144,11 @@ def _recorded(entry: Entry, processors: int) -> Fields:
     stack = [host.backend, host.driver and f"driver {host.driver}", *map(" ".join, versions.items())]
     return {
         "system_name": f"{used}x {card.name}" if card else host.cpu,
-        "number_of_nodes": nodes,
+        "number_of_nodes": str(nodes),
         "host_processor_model_name": host.cpu,
-        "host_processor_core_count": max(1, (host.cores or host.threads) // processors),
+        "host_processor_core_count": str(max(1, (host.cores or host.threads) // processors)),
         "host_memory_capacity": f"{host.memory_bytes / 2**30:.0f} GB",
-        "accelerators_per_node": used // nodes,
+        "accelerators_per_node": str(used // nodes),
         "accelerator_model_name": card.name if card else "N/A",
         "accelerator_memory_capacity": f"{card.memory_bytes / 2**30:.0f} GB" if card else "N/A",
         "framework": framework,

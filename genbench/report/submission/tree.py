@@ -29,11 +29,11 @@ class Placed:
 
     @property
     def submitter(self) -> Path:
-        return Path(self.entry.division, str(self.fields["submitter"]))
+        return Path(self.entry.division, self.fields["submitter"])
 
     @property
     def system(self) -> str:
-        return f"{safe_name(str(self.fields['system_name']))}_{safe_name(str(self.fields['system_type']))}"
+        return f"{safe_name(self.fields['system_name'])}_{safe_name(self.fields['system_type'])}"
 
     @property
     def path(self) -> Path:
@@ -66,7 +66,7 @@ def export(
         if not form.exists():
             write_text(form, system.template(asked))
         log.warning(
-            "The system description lacks %s. Fill them in in %s, and export again with --system.",
+            "The system description lacks %s. Add them to %s, remove the tree, and export again with --system.",
             ", ".join(unanswered),
             form,
         )
