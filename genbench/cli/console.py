@@ -84,6 +84,7 @@ class _Count:
         return text
 
     def finished(self, label: str) -> str:
+        self.total = self.total and self.done  # under MLPerf's rules it was an estimate
         seconds = time.monotonic() - self.began
         took = f"{seconds:.1f} s" if seconds < 100 else timedelta(seconds=round(seconds))
         return f"{label}: {f'{self} in' if self.total else 'done in'} {took}"

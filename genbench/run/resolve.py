@@ -170,6 +170,8 @@ def settings(profile: Profile, options: Options, device: str) -> Settings:
 
 def fitted(wanted: Settings, needs: Needs, subject: str, options: Options, machine: Machine) -> Settings:
     offloads = fit.offloads(wanted.workload, vars(options).get("offload", "auto"))
+    if wanted.device in ("cpu", "mps") and "none" not in offloads:
+        raise InputError("--offload needs an accelerator with memory of its own. Leave it out.")
     sizes = [wanted.batch_size] if options.batch_size else range(wanted.batch_size, 0, -1)
     processes = check_processes(wanted.device, wanted.workers * wanted.ranks)
     try:

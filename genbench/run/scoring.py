@@ -12,6 +12,7 @@ from genbench.errors import BrokenOutput
 from genbench.records import AssetRecord, Finished, Judging, Measured, Measurement, Sample, Scores, Tally
 from genbench.run import fidelity, selection
 from genbench.store import Journal, RunFolder, outputs_digest
+from genbench.systems.ranks.judging import RemoteChecker, borrowed
 from genbench.workloads.base import Workload
 
 
@@ -50,7 +51,10 @@ def score(
             break
         records |= checker.prepare(samples)
         copies = [checker, *(workload.checkers(judging)[place] for _ in devices[1:])]
-        found, problems = _measure(folder, dict(zip(devices, copies, strict=True)), lines)
+        with borrowed(workload.settings, judging, place, samples, records) as remote:
+            found, problems = _measure(
+                folder, checker, dict(zip(devices, copies, strict=True)) | remote, lines
+            )
         if not problems:
             tallies |= checker.summarise(samples, found)
     scores = Scores(
@@ -74,10 +78,12 @@ def measurement_key(checker: Checker, sample: Sample, line: Finished) -> str:
 
 
 def _measure(
-    folder: RunFolder, checkers: dict[str, Checker], lines: dict[int, Finished]
+    folder: RunFolder,
+    first: Checker,
+    checkers: Mapping[str, Checker | RemoteChecker],
+    lines: dict[int, Finished],
 ) -> tuple[_OnDisk, list[str]]:
     """With one copy of a checker on each device."""
-    first = next(iter(checkers.values()))
     keys = {index: measurement_key(first, folder.samples[index], line) for index, line in lines.items()}
     offsets = {
         found.index: at for at, found in folder.measurements.entries() if keys.get(found.index) == found.key
@@ -102,9 +108,9 @@ def _measure(
                 advance(1)
 
     label = type(first).__name__.removesuffix("Checker")
-    with progress.task(
-        f"Scoring {label if label == 'VBench' else label.upper()}", len(todo), shown=bool(todo)
-    ) as advance:
+    label = label if label == "VBench" else label.upper()
+    label += f" on {len(checkers)} devices" if len(checkers) > 1 else ""
+    with progress.task(f"Scoring {label}", len(todo), shown=bool(todo)) as advance:
         try:
             busy = list(checkers)[: len(todo)]
             threads.finish(

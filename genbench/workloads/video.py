@@ -62,6 +62,14 @@ class Video(Diffusion):
             raise InputError(f"{self.model.folder} lacks its second expert, transformer_2. Fetch it again.")
         if expert[0] and self.generation.boundary_ratio is None:
             raise InputError("This model has two experts. Set generation.boundary_ratio in the profile.")
+        heads, (_, ulysses) = (
+            self.model.config("transformer/config.json")["num_attention_heads"],
+            self.settings.split(),
+        )
+        if heads % ulysses:
+            raise InputError(
+                f"{ulysses} ranks cannot share this model's {heads} attention heads evenly. Change --ranks."
+            )
         return super().prepare()
 
     def network_dtype(self, name: str, dtype: torch.dtype) -> torch.dtype:

@@ -95,7 +95,7 @@ def test_a_killed_node_leaves_an_incomplete_run_that_resumes_to_a_pass(
     result = json.loads((path / "result.json").read_text())
     assert (result["verdict"], result["performance"]["samples"]) == ("pass", 16)
     assert len(RunFolder(path).history().attempts[-1].startup.nodes) == 2
-    assert "Scoring on 2 devices" in said.read_text()
+    assert "Scoring VBench on 2 devices" in said.read_text()
     assert not (tmp_path / "node-1" / "run").exists()
     assert result["accuracy"]["scores"] == pytest.approx(
         genbench(*arguments).result["accuracy"]["scores"], rel=2e-3

@@ -15,7 +15,6 @@ import pytest
 from genbench import machine
 from genbench.errors import InputError
 from genbench.records import Accelerator, Energy, Usage
-from genbench.store import RunFolder
 from genbench.systems.ranks import system, totals
 from genbench.systems.ranks.crew import Crew, Peer
 from genbench.systems.ranks.link import Link
