@@ -31,6 +31,7 @@ FAST = "--engine fast"
 OFFLINE = "--scenario offline --batch-size 2"  # with three samples, the last batch is ragged
 FP8_LEAST_DB = 20  # fp8's three bits of mantissa cost the narrow mini networks more than the gate allows
 LEAST_AGREEMENT = 0.9  # of characters; seeded weights leave near-ties, which rounding may break either way
+PROFILE = "mini.toml"  # without the shipped baseline, so that a run makes only the samples that it times
 SPEECH_YARDSTICK = "speech mini on the CPU"
 # A refusal that says one of these is about what is installed, not a fault. "it fails here" is a fault.
 ABSENCES = r"is not installed|it is for |there is no C|needs an NVIDIA|needs torchao|it needs CUDA|prototype"
@@ -153,9 +154,9 @@ def run(check: Check, device: str, options: argparse.Namespace) -> Outcome:
         return Outcome(check.name, "skipped", check.skip)
     folder, words = folder_of(check.name, options.output), check.flags.split()
     flags = {
-        "--profile": "mini",
+        "--profile": str(options.output / PROFILE),
         "--device": device,
-        "--mode": "performance",
+        "--mode": "performance" if "--weights" in words else "both",
         "--samples": str(check.samples),
     }
     flags |= dict(zip(words[::2], words[1::2], strict=True)) | {"--output": str(folder)}
@@ -198,7 +199,7 @@ def find_faults(
     for gate in result["checks"]:
         if gate["status"] == "missed" and not (gate["name"] == "fidelity" and check.least_db):
             yield gate["detail"]
-    if fidelity_db is None and "--weights" not in flags and not check.name.startswith("speech"):
+    if fidelity_db is None and flags["--mode"] == "both":
         yield "fidelity was not measured"
     if check.least_db and (fidelity_db or 0) < check.least_db:
         yield f"fidelity is under {check.least_db} dB"
@@ -262,6 +263,7 @@ def main() -> int:
     if options.output.exists():
         parser.error(f"{options.output} exists. Give a new --output.")
     options.output.mkdir(parents=True)
+    (options.output / PROFILE).write_text('base = "mini"\nbaseline = ""\n')
     outcomes = []
     for check in checks:
         outcomes.append(outcome := run(check, device, options))
