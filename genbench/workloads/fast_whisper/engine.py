@@ -1,5 +1,6 @@
 """Continuous batching: when a row's transcript ends, a waiting window takes its place."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -27,6 +28,8 @@ from genbench.workloads.fast_whisper.network import (
     onednn_attention,
 )
 from genbench.workloads.switches import Switches
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -60,11 +63,8 @@ class FastWhisper:
         self.tokenizer, self.prompt = task.tokenizer, task.initial_tokens
         self.length = min(len(self.prompt) + task.sample_len - 1, task.n_ctx)  # the last token is never read
 
-        self.encoder = Encoder(
-            network,
-            int8.Linear if "int8-encoder" in switches.active else Linear,
-            onednn_attention if "onednn-attention" in switches.active else attention,
-        )
+        self.mel = network.encoder.positional_embedding.new_zeros(network.dims.n_mels, N_FRAMES)
+        self.encoder = self._encoder(network, switches)
         self.decoder = Decoder(
             network,
             self.capacity,
@@ -73,18 +73,32 @@ class FastWhisper:
             int8_weights="int8-decoder" in switches.active,
             int8_cache="int8-cache" in switches.active,
         )
-        if "compile" in switches.active:
-            self.encoder.compile()
-        self.mel = self.encoder.positions.new_zeros(network.dims.n_mels, N_FRAMES)
         self.inputs = torch.zeros(2, self.capacity, dtype=torch.long, device=self.device)  # tokens, positions
         self.encode: Callable[[], list[Tensor]] = partial(self.encoder, self.mel)
         self.steps: dict[int, Callable[[], Tensor]] = {}  # by number of rows
         if self.device.type == "cpu":
-            self.encode()  # torch.compile and oneDNN build a kernel when they first meet its shape
+            self.encode()  # oneDNN builds a kernel when it first meets its shape
             for rows in range(1, self.capacity + 1):
                 self.decoder(self.inputs[0, :rows], self.inputs[1, :rows], 1)
         else:
             self.fix_shapes(_captured if "cuda-graphs" in switches.active else _warmed)
+
+    def _encoder(self, network: Whisper, switches: Switches) -> Encoder:
+        make = int8.Linear if "int8-encoder" in switches.active else Linear
+        attend = onednn_attention if "onednn-attention" in switches.active else attention
+        if "compile" in switches.active:
+            began, encoder = self.watch.now(), Encoder(network, make, attend)
+            try:
+                encoder.compile()
+                encoder(self.mel)  # the only shape that it will ever see
+            except torch._dynamo.exc.TorchDynamoException as error:
+                cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+                switches.active.remove("compile")
+                switches.use("compile", f"it fails here: {cause[:200]}")
+            else:
+                log.info("Compiling took %.0f s, which counts as loading.", self.watch.now() - began)
+                return encoder
+        return Encoder(network, make, attend)
 
     @torch.inference_mode()
     def fix_shapes(self, prepare: Callable[[Callable], Callable]) -> None:
