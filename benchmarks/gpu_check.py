@@ -29,7 +29,7 @@ from genbench.errors import InputError
 
 FAST = "--engine fast"
 OFFLINE = "--scenario offline --batch-size 2"  # with three samples, the last batch is ragged
-FP8_LEAST_DB = 20  # fp8's three bits of mantissa cost the narrow mini networks more than the gate allows
+LOSSY_DB = 30  # fp8 and step caching may cost the narrow mini networks more than the gate allows
 LEAST_AGREEMENT = 0.9  # of characters; seeded weights leave near-ties, which rounding may break either way
 PROFILE = "mini.toml"  # without the shipped baseline, so that a run makes only the samples that it times
 SPEECH_YARDSTICK = "speech mini on the CPU"
@@ -60,6 +60,7 @@ def mini_checks(device: str, devices: int) -> Iterator[Check]:
     cpu = device == "cpu"
     no_offload = "its memory is the host's, so nothing is offloaded" if device in ("cpu", "mps") else None
     no_fp16 = "fp16 is emulated on a CPU, and never used there" if cpu else None
+    once = "compiling in fp32 is check enough for a CPU" if cpu else None
 
     def several(count: int) -> str | None:
         return None if cpu or devices >= count else f"it needs {count} accelerators, and there are {devices}"
@@ -80,6 +81,7 @@ def mini_checks(device: str, devices: int) -> Iterator[Check]:
         ]
         checks += [
             Check("compile", f"{FAST} {OFFLINE} --dtype fp32 --optimise compile"),
+            Check(f"compile {half}", f"{FAST} --dtype {half} --optimise compile", once),
             Check("workers", f"{FAST} {usual} --scenario offline --batch-size 1 --workers 2", several(2)),
         ]
         if speech:
@@ -89,7 +91,8 @@ def mini_checks(device: str, devices: int) -> Iterator[Check]:
                 Check("bf16-vae", f"{FAST} --dtype {'bf16' if cpu else half} --optimise bf16-vae"),
                 Check("flash-attention", f"{FAST} --dtype {half} --optimise flash-attention"),
                 Check("cudnn-attention", f"{FAST} --dtype {half} --optimise cudnn-attention"),
-                Check("fp8", f"{FAST} --dtype fp8", least_db=FP8_LEAST_DB),
+                Check("fp8", f"{FAST} --dtype fp8", least_db=LOSSY_DB),
+                Check("fp8 compile", f"{FAST} --dtype fp8 --optimise compile", least_db=LOSSY_DB),
                 Check("ranks by guidance", f"{FAST} {usual} --ranks 2", several(2)),
             ]
             checks += [
@@ -99,8 +102,13 @@ def mini_checks(device: str, devices: int) -> Iterator[Check]:
             ]
         if workload == "video":
             checks += [
-                Check("step-cache", f"{FAST} {usual} --step-cache 0.1", least_db=20),
+                Check("step-cache", f"{FAST} {usual} --step-cache 0.1", least_db=LOSSY_DB),
                 Check("ranks by tokens", f"{FAST} {usual} --ranks 2 --parallel ulysses", several(2)),
+                Check(
+                    "ranks by tokens with cudnn",
+                    f"{FAST} --dtype bf16 --ranks 2 --parallel ulysses --optimise cudnn-attention",
+                    several(2),
+                ),
                 Check("ranks by both", f"{FAST} {usual} --ranks 4", several(4)),
                 Check("energy", usual, no_energy(device), samples=30, wants_energy=True),
             ]
@@ -123,7 +131,8 @@ def full_checks(device: str, devices: int, options: argparse.Namespace) -> Itera
         ("image", "reference"),
         ("speech", "reference"),
     ):
-        common = f"--profile {profile} --weights seeded"
+        bundled = f"{'--dataset' if workload == 'speech' else '--prompts'} mini-{workload}"
+        common = f"--profile {profile} --weights seeded {bundled}"
         checks = [Check("reference", "", skip), Check("fast", FAST, skip)]
         if workload == "speech":
             checks = [replace(check, samples=64) for check in checks]
