@@ -34,6 +34,9 @@ def last_lines(folder: RunFolder, result: Result) -> Iterator[Text]:
     yield plain(f"\nRun folder: {folder.path}")
     if result.verdict == "incomplete":
         yield plain(f"To finish it: genbench resume {shlex.quote(str(folder.path))}", "bold")
+    elif folder.run.traffic.rules == "mlperf" and folder.run.timed and result.verdict != "fail":
+        name = shlex.quote(str(folder.path))
+        yield plain(f"For a submission: genbench audit {name} && genbench export {name}")
 
 
 def seconds(value: float | None) -> str:

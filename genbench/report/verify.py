@@ -122,7 +122,9 @@ def _holds_raw(path: Path, line: Finished) -> bool:
 
 def _array_sha256(path: Path) -> str | None:
     try:
-        return hashlib.sha256(np.lib.format.open_memmap(path, mode="r")).hexdigest()  # it refuses objects
+        return hashlib.sha256(
+            np.lib.format.open_memmap(path, mode="r").data
+        ).hexdigest()  # it refuses objects
     except (OSError, ValueError, EOFError):
         return None
 

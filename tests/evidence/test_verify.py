@@ -80,6 +80,11 @@ def test_a_failed_or_stopped_run_verifies_as_what_it_is(double, fault):
     assert double("verify", run.folder).code == 0
 
 
+def test_another_tools_scored_outputs_verify(originals, double, plain_profile):
+    run = double("score", "image", originals / "accuracy/outputs", "--profile", plain_profile, "--samples", 6)
+    assert (run.code, double("verify", run.folder).code) == (0, 0)
+
+
 def test_it_imports_no_torch(originals):
     script = (
         "import sys; from genbench import cli; sys.exit(cli.invoke(sys.argv[1:]) or 'torch' in sys.modules)"
