@@ -11,6 +11,7 @@ from PIL import Image
 from genbench.errors import BrokenOutput
 
 VIDEO_CRF = 25
+MOST_PIXELS = 2_000_000_000  # of one video, which is held whole: a minute of 1080p at 16 fps
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,11 @@ def read_video(path: Path) -> Video:
             if not container.streams.video:
                 raise BrokenOutput(f"{path.name} holds no video")
             stream = container.streams.video[0]
-            frames = list(container.decode(stream))
+            frames, pixels = [], 0
+            for frame in container.decode(stream):
+                frames.append(frame)
+                if (pixels := pixels + frame.width * frame.height) > MOST_PIXELS:
+                    raise BrokenOutput(f"{path.name} is too long: it holds over {MOST_PIXELS:,} pixels")
             declared, fps = stream.frames, stream.average_rate
     except FileNotFoundError:
         raise BrokenOutput(f"{path.name} is missing") from None

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from genbench import media
+from genbench.errors import BrokenOutput
 from genbench.workloads import diffusion, seeded_models, speech
 
 TIMESTEPS = [
@@ -167,6 +168,13 @@ def test_equal_frames_encode_to_equal_files(tmp_path):
     for number in range(6):
         media.write_video(tmp_path / f"{number}.mp4", picture("a kite", (17, 48, 64, 3)), 16)
     assert len({path.read_bytes() for path in tmp_path.iterdir()}) == 1
+
+
+def test_a_video_too_large_to_hold_is_a_named_failure(tmp_path, monkeypatch):
+    media.write_video(tmp_path / "long.mp4", np.zeros((5, 16, 16, 3), np.uint8), 16)
+    monkeypatch.setattr(media, "MOST_PIXELS", 4 * 16 * 16)
+    with pytest.raises(BrokenOutput, match="too long"):
+        media.read_video(tmp_path / "long.mp4")
 
 
 def test_after_fetch_a_run_needs_no_network(genbench, tmp_path, monkeypatch, empty_cache):
