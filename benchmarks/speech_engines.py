@@ -39,6 +39,7 @@ from genbench.workloads.speech import Speech
 
 CPU = torch.device("cpu")
 MAX_TOKENS = 200
+REFERENCE_BATCH_SIZE = 4  # it decodes every row until the last has ended
 RIVALS = ("int8", "float32")  # CTranslate2's compute types
 # CTranslate2 frees its large buffers after each use, and glibc would hand them back to the kernel every time.
 # Only its process gets this help: genbench's engines run as they are shipped.
@@ -220,10 +221,8 @@ def main() -> None:
     parser.add_argument(
         "--clips", type=int, help="timed in Offline, all by default; SingleStream takes a quarter"
     )
-    parser.add_argument(
-        "--batch-sizes", type=int, nargs="+", default=[4, 8, 16], help="to try for CTranslate2"
-    )
-    parser.add_argument("--batch-size", type=int, default=16, help="of genbench's engines in Offline")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8, 32], help="to try for CTranslate2")
+    parser.add_argument("--batch-size", type=int, default=32, help="of the fast engine in Offline")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument(
@@ -248,7 +247,7 @@ def compare(options: argparse.Namespace, track: Track) -> None:
     offline, single = contender("fast", options.batch_size), contender("fast", 1)
     if options.accuracy:
         print(f"Word accuracy on {len(requests)} clips")
-        reference = contender("reference", options.batch_size)
+        reference = contender("reference", REFERENCE_BATCH_SIZE)
         laps = track.interleave([reference, offline, single], [requests])
         for fast in (offline, single):
             ours, bar = (word_accuracy(requests, laps[one].texts)[0] for one in (fast, reference))

@@ -237,6 +237,7 @@ def test_what_each_accelerator_gets(monkeypatch, device, active):
         ("cpu", {"optimisations": {"static-cache": False}}, "cannot run without"),
         ("cpu", {"optimisations": {"turbo": True}}, "no optimisation 'turbo'"),
         ("cpu", {"optimisations": {"onednn-attention": True}, "dtype": "fp16"}, "not available"),
+        ("cpu", {"optimisations": {"compile": True, "int8-encoder": True}}, "not available"),
         ("cuda", {"optimisations": {"int8-cache": True}}, "needs an x86 CPU"),
         ("mps", {"optimisations": {"compile": True}}, "not available"),
         ("cuda", {"dtype": "fp8"}, "no fp8"),
@@ -271,15 +272,14 @@ def test_a_compiler_that_fails_is_reported_and_is_an_error_if_it_was_asked_for(m
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("eight_bit", [False, pytest.param(True, marks=needs_int8)])
-def test_all_compilation_is_over_once_the_engine_has_loaded(clips, expected, eight_bit):
+def test_all_compilation_is_over_once_the_engine_has_loaded(clips, expected):
     from torch._dynamo.utils import counters
 
     if reason := choices._no_compiler(CPU):
         pytest.skip(reason)
     torch.compiler.reset()
     counters.clear()
-    engine = load(batch_size=3, optimisations={"compile": True, "int8-encoder": eight_bit})
+    engine = load(batch_size=3, optimisations={"compile": True})
     assert counters["stats"]["unique_graphs"] == 2  # however many blocks there are
     with torch.compiler.set_stance("fail_on_recompile"):
         outputs = transcribe(engine, clips)

@@ -46,11 +46,13 @@ def choose(settings: Settings, device: torch.device) -> Switches:
         "onednn-attention", _no_onednn(device, dtype), None if lagging else "it is for bf16 without AMX"
     )
     no_int8 = int8.unavailable(device)
-    switches.use("int8-encoder", no_int8, kept)
+    compiling = "compile was asked for" if settings.optimisations.get("compile") else None
+    int8_encoder = switches.use("int8-encoder", no_int8, kept or compiling)
     switches.use("int8-decoder", no_int8, kept)
     switches.use("int8-cache", no_int8, kept)
 
-    switches.use("compile", _no_compiler(device), "it gains little on a CPU" if cpu else None)
+    untraceable = "the int8 encoder cannot be compiled" if int8_encoder else None
+    switches.use("compile", _no_compiler(device) or untraceable, "it gains little on a CPU" if cpu else None)
     switches.use("cuda-graphs", None if device.type == "cuda" else "it needs CUDA or ROCm")
     return switches
 

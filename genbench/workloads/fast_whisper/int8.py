@@ -58,11 +58,10 @@ class Linear(nn.Module):
         self.packed = torch.ops.onednn.qlinear_prepack(whole, None)
         self.zeros = torch.zeros(len(weight), dtype=torch.long)
         self.bias = bias if bias.dtype == torch.bfloat16 and has_bf16() else bias.float()
-        self.quantise = quantise
 
     def forward(self, x: Tensor) -> Tensor:
         dtype = self.bias.dtype
-        whole, step = self.quantise(x.to(dtype))
+        whole, step = quantise(x.to(dtype))
         y = torch.ops.onednn.qlinear_pointwise.default(
             whole, 1.0, ZERO, self.packed, self.steps, self.zeros, None, 1.0, 0, dtype, "none", [], ""
         )

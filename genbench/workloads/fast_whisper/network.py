@@ -71,14 +71,15 @@ def attention(qkv: Tensor) -> Tensor:
 
 def onednn_attention(qkv: Tensor) -> Tensor:
     """The same, a head at a time. torch's fused kernel leaves AVX-512's bf16 instructions unused."""
-    queries, keys, values = qkv.permute(1, 2, 0, 3).unbind()
-    # The scores are rounded here, so keep them small: what all keys share cannot change a softmax.
-    keys = (keys - keys.mean(1, keepdim=True)).mul_(keys.shape[2] ** -0.5)
-    heads = []
-    for head in zip(queries, keys, values.contiguous().mT, strict=True):
-        query, key, value = (matrix.contiguous().to_mkldnn() for matrix in head)
-        heads.append(functional.linear(functional.linear(query, key).softmax(1), value).to_dense())
-    return torch.stack(heads, 1)
+    queries, keys, values = qkv.permute(1, 2, 0, 3).contiguous().unbind()
+    # The scores are rounded here, so keep them small. Moving all keys alike cannot change a softmax, and
+    # the mean of a few does as well as that of all.
+    keys.sub_(keys[:, ::16].mean(1, keepdim=True)).mul_(keys.shape[2] ** -0.5)
+    attended = torch.empty_like(qkv[:, 0])
+    for head, matrices in enumerate(zip(queries, keys, values.mT, strict=True)):
+        query, key, value = (matrix.contiguous().to_mkldnn() for matrix in matrices)
+        attended[:, head] = functional.linear(functional.linear(query, key).softmax(1), value).to_dense()
+    return attended
 
 
 class EncoderBlock(_Block):
@@ -111,16 +112,10 @@ class Encoder:
         self.heads = network.dims.n_text_head
 
     def compile(self) -> None:
-        """The blocks share their graphs. Packed int8 weights cannot be traced, so there it is the rounding."""
+        """The blocks share their two graphs. Attention stays outside, so that any kernel will do."""
         compiled = partial(torch.compile, fullgraph=True, dynamic=False)
-        layers = [module for block in self.blocks for module in block.modules()] + self.projections
-        if eight_bit := [layer for layer in layers if isinstance(layer, int8.Linear)]:
-            quantise = compiled(int8.quantise)
-            for layer in eight_bit:
-                layer.quantise = quantise
-        else:
-            for block in self.blocks:
-                block.before, block.after = compiled(block.before), compiled(block.after)
+        for block in self.blocks:
+            block.before, block.after = compiled(block.before), compiled(block.after)
 
     def __call__(self, mel: Tensor) -> list[Tensor]:
         """For each layer of the decoder, the window's keys and values: 2 x heads x frames x width."""
