@@ -120,7 +120,7 @@ def _show(found: "Estimate", json: bool) -> None:
 
 def _rows(found: "Estimate") -> Iterator[tuple[str, str]]:
     from genbench.cli.summary import UNITS
-    from genbench.report.cost import money
+    from genbench.report.wording import roughly
     from genbench.run.fit import in_words
 
     cards = {card.device: card.name for card in found.machine.accelerators}
@@ -149,8 +149,11 @@ def _rows(found: "Estimate") -> Iterator[tuple[str, str]]:
     download = f"{in_words(found.download_bytes)} of downloads, and " if found.download_bytes else ""
     yield "Disk", f"{download}up to {in_words(found.output_bytes)} of outputs"
     if found.cost is not None:
-        each = money(found.cost / found.made_samples)
-        yield "Cost", f"about {money(found.cost)} {found.currency} for the whole run, {each} for each sample"
+        each = roughly(found.cost / found.made_samples)
+        yield (
+            "Cost",
+            f"about {roughly(found.cost)} {found.currency} for the whole run, {each} for each sample",
+        )
     rates = f"{found.flops_per_s / 1e12:.3g} TFLOP/s, {found.flops_per_s / found.matmul_flops_per_s:.0%}"
     yield "Arithmetic", f"{rates} of the {found.matmul_flops_per_s / 1e12:.3g} that a matrix multiply reaches"
     for note in found.notes:

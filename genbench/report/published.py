@@ -41,7 +41,7 @@ _reference = cache(lambda workload: profiles.load(workload, "reference"))
 
 
 def shipped() -> list[Row]:
-    def figure(cells: dict[str, str], name: str) -> float | None:
+    def figure(cells: dict[str, str], name: str) -> Any:
         return float(cells[name]) if cells[name] else None
 
     with TABLE.open(encoding="utf-8", newline="") as file:

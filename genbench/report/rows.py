@@ -15,6 +15,7 @@ from genbench.store import RunFolder
 
 UNVERIFIED = "not verified by MLCommons"
 MOST_BLOCKS = 20
+TRAFFIC_FIELDS = {"server": {"latency_bound_s"}, "multi-stream": {"samples_per_query"}}
 
 
 class Raw(Record):
@@ -129,10 +130,7 @@ def from_run(folder: RunFolder) -> Row:
         inputs=run.inputs.official or f"{run.inputs.name} ({run.inputs.digest[:6]})",
         generation=generation_fields(run.settings.generation),
         scenario=result.scenario,
-        traffic={
-            "server": {"latency_bound_s": run.traffic.latency_bound_s},
-            "multi-stream": {"samples_per_query": run.traffic.samples_per_query},
-        }.get(result.scenario, {}),
+        traffic=run.traffic.model_dump(include=TRAFFIC_FIELDS.get(result.scenario, set())),
         division=result.division,
         mlperf_comparable=result.mlperf_comparable,
         verdict=result.verdict,

@@ -115,9 +115,8 @@ def score_gap(entry: Entry) -> str:
     which = f"{score_name(names[0])} " if len(names) > 1 else ""
     if max(map(abs, gap.interval)) < 0.005:
         return f"{which}as the fastest"
-    return which + "{:+.2f} ({:+.2f} to {:+.2f}{})".format(
-        gap.value, *gap.interval, ", noise" * bool(gap.is_noise)
-    )
+    low, high = gap.interval
+    return f"{which}{gap.value:+.2f} ({low:+.2f} to {high:+.2f}{', noise' if gap.is_noise else ''})"
 
 
 def price(quote: Quote) -> str:
