@@ -317,7 +317,7 @@ def test_fp8_quantises_the_blocks_and_stays_near(name, offload, reference, monke
     block = rewrite.FAMILIES[name].blocks(next(iter(engine.networks.values())))[-1]
     assert isinstance(block.attn1.to_qkv.weight, torchao.Float8Tensor)
     assert "fp8" in engine.optimisations
-    assert 22 < closeness_db(make(engine), reference[name]) < SAME_DB
+    assert 28 < closeness_db(make(engine), reference[name]) < SAME_DB
 
 
 def test_fp8_without_torchao_names_the_extra(monkeypatch):

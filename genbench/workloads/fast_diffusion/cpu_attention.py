@@ -31,18 +31,17 @@ def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 def _one_head(result: Tensor, query: Tensor, key: Tensor, value: Tensor) -> bool:
     wide = key.float()
-    centred = (
-        (wide - wide.mean(0)).mul_(key.shape[1] ** -0.5).to(key.dtype)
-    )  # every query's mean score is now 0
-    weigh = packed.Linear(centred, key.new_full((len(key),), SHIFT), "sigmoid")
-    mix = packed.Linear(value.T.contiguous(), None)
+    key = (wide - wide.mean(0)).mul_(key.shape[1] ** -0.5).to(key.dtype)  # each query's mean score is now 0
+    value, shift = value.T.contiguous(), key.new_full((len(key),), SHIFT)
     most = torch.finfo(query.dtype).eps / 2  # no weight is then further than this from its exponential
     size = max(LEAST_QUERIES, SCORES_AT_ONCE * torch.get_num_threads() // len(key))
+    if len(query) > size:  # for one use, laying them out costs more than it saves
+        key, value = packed.lay_out(key), packed.lay_out(value)
     for queries, rows in zip(query.contiguous().split(size), result.split(size), strict=True):
-        weights = weigh(queries)
+        weights = packed.linear(queries, key, shift, "sigmoid")
         totals = weights.sum(1, keepdim=True)
         if not totals.max() < most:
             return False
-        torch.div(mix(weights), totals, out=rows)
+        torch.div(packed.linear(weights, value), totals, out=rows)
         del weights  # so that the next piece takes its memory
     return True

@@ -10,17 +10,28 @@ from torch import Tensor, nn
 USUAL_ROWS = 256  # a hint for the layout; any number works
 
 
+def lay_out(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS)
+
+
+def linear(
+    states: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none", variant: str = ""
+) -> Tensor:
+    """The weight may be laid out or plain."""
+    return torch.ops.mkldnn._linear_pointwise(states, weight, bias, activation, (), variant)
+
+
 class Linear(nn.Module):
     def __init__(
         self, weight: Tensor, bias: Tensor | None, activation: str = "none", variant: str = ""
     ) -> None:
         super().__init__()
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), USUAL_ROWS)
+        self.packed = lay_out(weight.detach())
         self.bias = None if bias is None else bias.detach().clone()
-        self.activation = (activation, (), variant)
+        self.activation = (activation, variant)
 
     def forward(self, states: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(states, self.packed, self.bias, *self.activation)
+        return linear(states, self.packed, self.bias, *self.activation)
 
 
 class Gated(nn.Module):
