@@ -118,6 +118,22 @@ def test_the_official_scorer_does_not_read_overflowing_flow_as_stillness(dimensi
     assert "0.mp4 cannot be scored: the judge of dynamic_degree gave non-finite flow" in str(result)
 
 
+def test_the_score_command_gives_the_same_scores_with_either_scorer(dimensions, genbench, tmp_path):
+    (tmp_path / "prompts.json").write_text(
+        json.dumps([{"prompt": "waves", "style": "oil", "dimensions": [STYLE, SMOOTHNESS]}])
+    )
+    clips.write(tmp_path / "waves-0.mp4", width=128, height=128, length=5, change=0.3)
+    ours, theirs = (
+        genbench("score", "video", tmp_path, "--prompts", "prompts.json", "--scorer", scorer)
+        for scorer in ("native", "official")
+    )
+    assert (ours.code, theirs.code) == (0, 0), ours.said + theirs.said
+    assert json.loads((theirs.folder / "run.json").read_text())["judging"]["scorer"] == "official"
+    scores = theirs.result["accuracy"]["scores"]
+    assert set(scores) == {STYLE, SMOOTHNESS}
+    assert ours.result["accuracy"]["scores"] == pytest.approx(scores, abs=1e-4)
+
+
 def test_two_ranks_score_the_last_frame_alone(dimensions, videos, tmp_path):
     outputs = [(clips.sample(index, (STYLE,)), path) for index, path in enumerate(videos)]
     official.stage(tmp_path, outputs, official.layout([STYLE]))
