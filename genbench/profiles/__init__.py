@@ -52,5 +52,7 @@ def _amend(base: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
         base |= {"revision": None, "target": {}, "baseline": None, "fidelity_db": None}
     if any(fields.get(key, base[key]) != base[key] for key in ("inputs", "judges")):
         base["target"] = {}
+    if fields.keys() & {"model", "generation", "inputs"}:
+        base["description"] = f"{base['name']}, amended"
     tables = [key for key in ("generation", "needs") if isinstance(fields.get(key), dict)]
     return base | fields | {key: base[key] | fields[key] for key in tables}
