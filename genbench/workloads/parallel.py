@@ -3,7 +3,6 @@
 Every rank runs the whole pipeline in step, and holds the same latents after each denoising step.
 """
 
-import math
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -27,17 +26,15 @@ def share(engine: PipelineEngine, group: Any) -> None:
     networks = {name: network for name, network in found.items() if network is not None}
     if ulysses > 1:
         for network in networks.values():
-            _split_tokens(network, mesh, engine.latent.shape[2:])
+            _split_tokens(network, mesh)
     if guidance > 1:
         (_split_rows if "unet" in networks else _split_passes)(engine, networks, mesh.get_group("guidance"))
     if dist.get_rank(group):  # only the first rank's pixels are used
         pipeline.vae.decode = lambda latents, **options: (latents[:, :3],)
 
 
-def _split_tokens(network: Any, mesh: DeviceMesh, latent_sides: tuple[int, ...]) -> None:
-    degree = mesh["ulysses"].size()
-    tokens = math.prod(latent_sides) // math.prod(network.config.patch_size)
-    config = ContextParallelConfig(ulysses_degree=degree, mesh=mesh, ulysses_anything=bool(tokens % degree))
+def _split_tokens(network: Any, mesh: DeviceMesh) -> None:
+    config = ContextParallelConfig(ulysses_degree=mesh["ulysses"].size(), mesh=mesh)
     # diffusers divides by the number of accelerators, to name a device that Ulysses never uses.
     with patch("torch.accelerator.device_count", return_value=max(torch.accelerator.device_count(), 1)):
         network.enable_parallelism(config=config)

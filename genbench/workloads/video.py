@@ -1,5 +1,6 @@
 """Text to video with Wan, through diffusers."""
 
+import math
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -62,15 +63,21 @@ class Video(Diffusion):
             raise InputError(f"{self.model.folder} lacks its second expert, transformer_2. Fetch it again.")
         if expert[0] and self.generation.boundary_ratio is None:
             raise InputError("This model has two experts. Set generation.boundary_ratio in the profile.")
-        heads, (_, ulysses) = (
-            self.model.config("transformer/config.json")["num_attention_heads"],
-            self.settings.split(),
-        )
-        if heads % ulysses:
-            raise InputError(
-                f"{ulysses} ranks cannot share this model's {heads} attention heads evenly. Change --ranks."
-            )
+        self._check_ranks()
         return super().prepare()
+
+    def _check_ranks(self) -> None:
+        if (ulysses := self.settings.split()[1]) == 1:
+            return
+        config = self.model.config("transformer/config.json")
+        heads, tokens = (
+            config["num_attention_heads"],
+            math.prod(self.latent_shape()[2:]) // math.prod(config["patch_size"]),
+        )
+        if heads % ulysses or tokens % ulysses:
+            raise InputError(
+                f"{ulysses} ranks cannot evenly share {heads} attention heads and {tokens} tokens. Change --ranks."
+            )
 
     def network_dtype(self, name: str, dtype: torch.dtype) -> torch.dtype:
         return torch.float32 if name == "vae" else dtype

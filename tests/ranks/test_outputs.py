@@ -37,11 +37,10 @@ def test_videos(genbench, plain_profile, spread):
     same(genbench(*arguments, *spread.split()), genbench(*arguments))
 
 
-@pytest.mark.slow
-def test_tokens_that_do_not_divide_evenly(genbench, tmp_path):
-    (profile := tmp_path / "odd.toml").write_text('base = "mini"\nbaseline = ""\n[generation]\nwidth = 48\n')
-    arguments = ("video", "--profile", profile, *COMMON)  # 5 x 3 x 3 tokens
-    same(genbench(*arguments, "--ranks", 2, "--parallel", "ulysses"), genbench(*arguments))
+def test_tokens_that_do_not_divide_evenly_are_refused(genbench, tmp_path):
+    (profile := tmp_path / "odd.toml").write_text('base = "mini"\n[generation]\nwidth = 48\n')
+    run = genbench("video", "--profile", profile, "--ranks", 2, "--parallel", "ulysses")
+    assert (run.code, "45 tokens" in run.said) == (2, True)
 
 
 def test_images_from_a_latent_file(genbench, tmp_path):

@@ -111,9 +111,7 @@ class Member:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if self.device.type != "cpu":
             torch.get_device_module(self.device).set_device(self.device)
-        # Named by device, or diffusers would exchange the sizes of uneven shards through an accelerator.
-        kinds = dict.fromkeys(("cpu", self.device.type))
-        backend = ",".join(f"{kind}:{dist.get_default_backend_for_device(kind)}" for kind in kinds)
+        backend = dist.get_default_backend_for_device(self.device)
         dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=GROUP_TIMEOUT)
         return dist.group.WORLD
 
