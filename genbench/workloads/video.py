@@ -71,8 +71,8 @@ class Video(Diffusion):
             return
         config = self.model.config("transformer/config.json")
         heads, tokens = (
-            config["num_attention_heads"],
-            math.prod(self.latent_shape()[2:]) // math.prod(config["patch_size"]),
+            config.get("num_attention_heads", 40),
+            math.prod(self.latent_shape()[2:]) // math.prod(config.get("patch_size", (1, 2, 2))),
         )
         if heads % ulysses or tokens % ulysses:
             raise InputError(
