@@ -1,0 +1,47 @@
+"""A folder of every released format still opens whole. These samples are never remade."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from genbench import derive
+from genbench.records import FORMAT_VERSION
+from genbench.store import RunFolder
+
+SAMPLES = Path(__file__).parent / "data" / "runs"
+FOLDERS = [*sorted(SAMPLES.glob("format-*/*")), Path(__file__).parents[1] / "results" / "example"]
+
+
+def within(written, derived):
+    """Whether all that was written is still derived. A later release may add fields."""
+    if isinstance(written, dict):
+        return all(key in derived and within(value, derived[key]) for key, value in written.items())
+    if isinstance(written, list):
+        return len(written) == len(derived) and all(map(within, written, derived))
+    return derived == (pytest.approx(written) if isinstance(written, float) else written)
+
+
+def test_there_is_a_sample_of_every_version():
+    assert {path.name for path in SAMPLES.iterdir()} == {f"format-{n + 1}" for n in range(FORMAT_VERSION)}
+
+
+@pytest.mark.parametrize("sample", FOLDERS, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_it_opens_whole(genbench, tmp_path, sample):
+    folder = RunFolder(path := shutil.copytree(sample, tmp_path / "run"))
+    for journal in (folder.finished, folder.measurements):  # a line that does not parse would be skipped
+        assert len(list(journal.entries())) == len(journal.path.read_text().splitlines()) > 0
+    written = json.loads((path / "result.json").read_text())
+    assert within(written, derive.result(folder).model_dump(mode="json"))
+    assert not within(written | {"verdict": "fail"}, derive.result(folder).model_dump(mode="json"))
+    assert genbench("verify", path).code == 0
+    assert genbench("compare", path).code == 0
+
+
+def test_a_later_format_is_refused_by_name(genbench, tmp_path):
+    path = shutil.copytree(FOLDERS[0], tmp_path / "run")
+    record = json.loads((path / "run.json").read_text())
+    (path / "run.json").write_text(json.dumps(record | {"format_version": FORMAT_VERSION + 1}))
+    refused = genbench("resume", path)
+    assert (refused.code, "Upgrade genbench" in refused.said) == (2, True)
