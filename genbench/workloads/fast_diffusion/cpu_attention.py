@@ -24,8 +24,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     for sample, head in product(range(len(query)), range(query.shape[2])):
         parts = [whole[sample, :, head] for whole in (query, key, value)]
         if not _one_head(result[sample, :, head], *parts):
-            exact = nn.functional.scaled_dot_product_attention(*(part[None, None] for part in parts))
-            result[sample, :, head] = exact[0, 0]
+            queries, keys, values = (part[None, None] for part in parts)
+            result[sample, :, head] = nn.functional.scaled_dot_product_attention(queries, keys, values)[0, 0]
     return result
 
 
