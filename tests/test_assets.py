@@ -73,7 +73,8 @@ def test_a_failed_download_names_the_file_its_address_and_where_a_copy_goes(site
     with pytest.raises(InputError) as caught:
         assets.fetch(asset := site(name, CHECKSUMS[0]))
     assert asset.source in str(caught.value)
-    assert str(caught.value).endswith(str(target := empty_cache / "set/file"))
+    target = empty_cache / "set/file"
+    assert str(caught.value).endswith(str(target))
     target.write_bytes(CONTENT)
     assert assets.fetch(asset).path == target
 
