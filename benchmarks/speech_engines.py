@@ -170,11 +170,12 @@ def word_accuracy(requests: Sequence[Request], texts: Sequence[str]) -> tuple[fl
 
 
 class Track:
-    def __init__(self) -> None:
+    def __init__(self, stock_malloc: bool) -> None:
         spawn = multiprocessing.get_context("spawn")
         self.ours, self.theirs = ProcessPoolExecutor(1, spawn), ProcessPoolExecutor(1, spawn)
         self.ours.submit(os.getpid).result()  # started before the environment changes
-        os.environ.update(KEEP_FREED_MEMORY)
+        if not stock_malloc:
+            os.environ.update(KEEP_FREED_MEMORY)
         self.turn = 0
 
     def close(self) -> None:
@@ -228,10 +229,11 @@ def main() -> None:
     parser.add_argument(
         "--accuracy", action="store_true", help="instead: against the reference, on all clips"
     )
+    parser.add_argument("--stock-malloc", action="store_true", help="leave glibc untuned for CTranslate2 too")
     options = parser.parse_args()
     if not options.accuracy and not find_spec("ctranslate2"):
         parser.error("CTranslate2 is not installed. Run: pip install ctranslate2")
-    with closing(Track()) as track:
+    with closing(Track(options.stock_malloc)) as track:
         compare(options, track)
 
 
