@@ -45,7 +45,7 @@ def _joined(make: MakeLinear, *layers: nn.Linear) -> nn.Module:
     biases = [
         layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers
     ]
-    return make(torch.cat([layer.weight for layer in layers]), torch.cat(biases))
+    return make(torch.cat(tuple(layer.weight for layer in layers)), torch.cat(tuple(biases)))
 
 
 class _Block(nn.Module):
