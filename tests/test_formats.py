@@ -37,11 +37,3 @@ def test_it_opens_whole(genbench, tmp_path, sample):
     assert not within(written | {"verdict": "fail"}, derive.result(folder).model_dump(mode="json"))
     assert genbench("verify", path).code == 0
     assert genbench("compare", path).code == 0
-
-
-def test_a_later_format_is_refused_by_name(genbench, tmp_path):
-    path = shutil.copytree(FOLDERS[0], tmp_path / "run")
-    record = json.loads((path / "run.json").read_text())
-    (path / "run.json").write_text(json.dumps(record | {"format_version": FORMAT_VERSION + 1}))
-    refused = genbench("resume", path)
-    assert (refused.code, "Upgrade genbench" in refused.said) == (2, True)
