@@ -1,10 +1,13 @@
 import itertools
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # two workers run the tests, and the networks are small
 
 WORKLOADS = ("video", "image", "speech")
 

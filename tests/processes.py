@@ -13,7 +13,15 @@ import psutil
 FORKS = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
 if sys.platform == "linux":
     FORKS.set_forkserver_preload(
-        ["tests.doubles", "genbench.run.phases", "genbench.report.run_page", "transformers"]
+        [
+            "genbench.cli",
+            "genbench.run.phases",
+            "genbench.report.run_page",
+            "genbench.workloads.video",
+            "genbench.workloads.image",
+            "genbench.workloads.speech",
+            "transformers.models.clip.modeling_clip",
+        ]
     )
 
 

@@ -177,6 +177,7 @@ def test_a_video_too_large_to_hold_is_a_named_failure(tmp_path, monkeypatch):
         media.read_video(tmp_path / "long.mp4")
 
 
+@pytest.mark.slow
 def test_after_fetch_a_run_needs_no_network(genbench, tmp_path, monkeypatch, empty_cache):
     fetched = genbench("fetch", "speech", "--profile", "mini")
     assert (fetched.code, "model" in fetched.out) == (0, True)

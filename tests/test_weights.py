@@ -94,7 +94,7 @@ def test_a_function_that_the_file_names_is_never_called(save, tmp_path):
 def test_a_file_cut_anywhere_is_refused(save, layout):
     path = save(CONTENTS[layout]())
     whole = path.read_bytes()
-    for length in [*range(0, len(whole), 41), len(whole) - 1]:
+    for length in [*range(0, len(whole), 41), *range(len(whole) - 200, len(whole))]:
         path.write_bytes(whole[:length])
         with pytest.raises(InputError, match=r"net\.pth.*Delete it"):
             load_state(path)

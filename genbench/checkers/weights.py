@@ -1,6 +1,7 @@
 """The tensors of a checkpoint file, read without running anything that the file names."""
 
 import pickle
+import struct
 import warnings
 import zipfile
 from collections import OrderedDict
@@ -172,7 +173,7 @@ def _read_legacy(path: Path) -> State:
         views = _tensors(content.load())
         storages = {}
         for key in _Unpickler(file).load():
-            size = int.from_bytes(file.read(8), "little") * content.dtypes[key].itemsize
+            size = struct.unpack("<q", file.read(8))[0] * content.dtypes[key].itemsize
             storages[key] = file.read(size)
             if len(storages[key]) < size:
                 raise EOFError

@@ -26,10 +26,10 @@ def same(spread, alone):
     "spread",
     [
         pytest.param("--workers 2", marks=pytest.mark.slow),
-        pytest.param("--ranks 2 --parallel ulysses", marks=pytest.mark.slow),
-        pytest.param("--ranks 2 --parallel guidance", marks=pytest.mark.slow),
+        "--ranks 2 --parallel ulysses",
+        "--ranks 2 --parallel guidance",
         pytest.param("--workers 2 --ranks 2", marks=pytest.mark.slow),
-        "--ranks 4",
+        pytest.param("--ranks 4", marks=pytest.mark.slow),
     ],
 )
 def test_videos(genbench, plain_profile, spread):
@@ -43,6 +43,7 @@ def test_tokens_that_do_not_divide_evenly_are_refused(genbench, tmp_path):
     assert (run.code, "45 tokens" in run.said) == (2, True)
 
 
+@pytest.mark.slow
 def test_images_from_a_latent_file(genbench, tmp_path):
     np.save(tmp_path / "noise.npy", np.random.RandomState(1).randn(1, 4, 8, 8).astype("float32"))
     (profile := tmp_path / "own.toml").write_text('base = "mini"\nbaseline = ""\nlatent = "noise.npy"\n')
