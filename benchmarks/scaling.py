@@ -24,7 +24,7 @@ VIDEO_BYTES = 1280 * 720 * 81 * 3
 @dataclass
 class Ran:
     result: dict
-    seconds: float
+    seconds: float  # from the first finished sample to the end of the process
     memory: list[tuple[int, int]]  # samples done, and the leader's resident bytes
 
     @property
@@ -49,6 +49,7 @@ def run(arguments: str, profile: str = "", prompts: int = 0, **behaviour: object
         memory, journal = [], folder / "samples.jsonl"
         while process.poll() is None:
             done = journal.read_bytes().count(b"\n") if journal.exists() else 0
+            began = began if done else time.perf_counter()
             memory.append((done, process.memory_info().rss))
             time.sleep(0.1)
         seconds = time.perf_counter() - began
@@ -85,13 +86,10 @@ def transfer() -> None:
 
 def samples() -> None:
     for name, usual in (("video", 248), ("image", 500)):
-        least, few, many = (
-            run(f"{name} --samples {count}", prompts=count) for count in (2, usual, 10 * usual)
-        )
+        few, many = (run(f"{name} --samples {count}", prompts=count) for count in (usual, 10 * usual))
         print(
             f"{name}, timed and scored, {usual} and {10 * usual} samples: {few.peak_mb:.0f} and {many.peak_mb:.0f} MB "
-            f"({many.peak_mb / few.peak_mb - 1:+.1%}); past the {least.seconds:.1f} s of a run of 2, "
-            f"{(many.seconds - least.seconds) / (few.seconds - least.seconds):.1f} times as long"
+            f"({many.peak_mb / few.peak_mb - 1:+.1%}), {few.seconds:.1f} and {many.seconds:.1f} s"
         )
 
 
