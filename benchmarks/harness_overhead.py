@@ -1,13 +1,18 @@
 """What the harness adds to the bare pipeline's time on mini: python benchmarks/harness_overhead.py [ROUNDS]
 
-Each round makes the same few outputs in every way, in a shuffled order. The bare way calls the library's
+Each round makes the same outputs in every way, in a shuffled order, on one core. The bare way calls the library's
 pipeline and casts its pixels to uint8. The others go through LoadGen, the system's queue and the engine.
+
+A noisy machine blurs that ratio by more than 1%. So it also prints LoadGen's time over the time that the very same
+samples spent inside the pipeline's call, in which the noise cancels.
 """
 
+import os
 import random
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -17,6 +22,7 @@ import torch
 
 from genbench import loadgen_log, machine
 from genbench.cli import console
+from genbench.drivers.loadgen import Completed
 from genbench.names import Scenario, WorkloadName
 from genbench.records import Traffic
 from genbench.run import bench, plan
@@ -25,7 +31,14 @@ from genbench.run.writer import Writer
 from genbench.store import RunFolder
 from genbench.workloads.diffusion import Diffusion
 
-SAMPLES = 3
+SAMPLES = 2
+
+
+class Inside(bench.Discard):
+    seconds = 0.0
+
+    def put(self, completed: Completed) -> None:
+        self.seconds += sum(completed.output.stages_s.values())
 
 
 def measure(name: WorkloadName, rounds: int, scratch: Path) -> dict[str, list[float]]:
@@ -35,6 +48,7 @@ def measure(name: WorkloadName, rounds: int, scratch: Path) -> dict[str, list[fl
     assert isinstance(workload, Diffusion)
     machine.use_threads(workload.settings.threads)
     pipeline = workload.pipeline(torch.device("cpu"), torch.float32)
+    ratios: dict[str, list[float]] = defaultdict(list)
 
     def bare() -> float:
         began = time.perf_counter()
@@ -45,45 +59,46 @@ def measure(name: WorkloadName, rounds: int, scratch: Path) -> dict[str, list[fl
         return (time.perf_counter() - began) / SAMPLES
 
     def harness(scenario: Scenario, saving: bool) -> float:
+        inside = Inside()
         with closing(Writer(folder, workload, lambda amount: None, timing=0)) as writer:
-            loaded.test(samples, Traffic(scenario=scenario), scratch, writer if saving else bench.Discard())
+            loaded.test(samples, Traffic(scenario=scenario), scratch, writer if saving else inside)
         log = loadgen_log.read(scratch)
-        return (
-            1 / log["result_samples_per_second"]
-            if scenario == "offline"
-            else log["result_mean_latency_ns"] / 1e9
+        seconds = (
+            log["result_max_latency_ns"] / SAMPLES if scenario == "offline" else log["result_mean_latency_ns"]
         )
+        if not saving:
+            ratios[f"{scenario}, outside the call"].append(seconds / 1e9 / (inside.seconds / SAMPLES))
+        return seconds / 1e9
 
     ways = {
         "bare": bare,
         "single-stream": partial(harness, "single-stream", False),
         "offline": partial(harness, "offline", False),
-        "offline, saving": partial(harness, "offline", True),
+        "offline with saving": partial(harness, "offline", True),
     }
-    seconds: dict[str, list[float]] = {way: [] for way in ways}
     chance = random.Random(0)
     with bench.started(workload, None) as loaded:
         for _ in range(rounds + 1):
-            for way in chance.sample(list(ways), len(ways)):
-                seconds[way].append(ways[way]())
-    return {way: values[1:] for way, values in seconds.items()}
+            seconds = {way: ways[way]() for way in chance.sample(list(ways), len(ways))}
+            for way in list(ways)[1:]:
+                ratios[f"{way}, against bare"].append(seconds[way] / seconds["bare"])
+    return {way: values[1:] for way, values in sorted(ratios.items())}  # the first round is the warm-up
 
 
 def main(rounds: int) -> None:
     console.begin([])
+    if hasattr(os, "sched_setaffinity"):  # two cores need not be equally fast
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    print(f"{machine.describe().cpu}; medians of {rounds} rounds, with 95% intervals")
     for name in ("video", "image"):
         with tempfile.TemporaryDirectory() as scratch:
-            seconds = measure(name, rounds, Path(scratch))
-        bare = seconds.pop("bare")
-        print(f"{name}: bare {np.median(bare) * 1000:.1f} ms a sample, on {machine.describe().cpu}")
-        for way, values in seconds.items():
-            added = np.array(values) / bare - 1
+            ratios = measure(name, rounds, Path(scratch))
+        for way, values in ratios.items():
+            added = np.array(values) - 1
             resampled = np.median(np.random.default_rng(0).choice(added, (2000, rounds)), axis=1)
             low, high = np.quantile(resampled, [0.025, 0.975])
-            print(
-                f"  {way:16}{np.median(added):+.2%} (median of {rounds} rounds; 95%: {low:+.2%} to {high:+.2%})"
-            )
+            print(f"{name} {way:36}{np.median(added):+.2%} ({low:+.2%} to {high:+.2%})")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 40)
+    main(int(sys.argv[1]) if sys.argv[1:] else 100)
