@@ -1,4 +1,4 @@
-"""What the harness adds to the bare pipeline's time on mini: python benchmarks/harness_overhead.py [ROUNDS]
+"""What the harness adds to the bare pipeline's time on mini: python benchmarks/harness_overhead.py [LOADS]
 
 Each round makes the same outputs in every way, in a shuffled order, on one core. The bare way calls the library's
 pipeline and casts its pixels to uint8. The others go through LoadGen, the system's queue and the engine.
@@ -32,6 +32,7 @@ from genbench.store import RunFolder
 from genbench.workloads.diffusion import Diffusion
 
 SAMPLES = 2
+ROUNDS = 3  # for each load of the models: two copies of one pipeline can differ by several percent
 
 
 class Inside(bench.Discard):
@@ -41,7 +42,7 @@ class Inside(bench.Discard):
         self.seconds += sum(completed.output.stages_s.values())
 
 
-def measure(name: WorkloadName, rounds: int, scratch: Path) -> dict[str, list[float]]:
+def measure(name: WorkloadName, scratch: Path) -> dict[str, list[float]]:
     options = VideoOptions(profile="mini", device="cpu", mode="performance", samples=SAMPLES, output=scratch)
     made = plan.make(name, options, "")
     folder, workload, samples = RunFolder(scratch, made.run), made.workload, made.run.samples
@@ -76,29 +77,31 @@ def measure(name: WorkloadName, rounds: int, scratch: Path) -> dict[str, list[fl
         "offline": partial(harness, "offline", False),
         "offline with saving": partial(harness, "offline", True),
     }
-    chance = random.Random(0)
+    chance = random.Random(scratch.name)
     with bench.started(workload, None) as loaded:
-        for _ in range(rounds + 1):
+        for _ in range(ROUNDS + 1):
             seconds = {way: ways[way]() for way in chance.sample(list(ways), len(ways))}
             for way in list(ways)[1:]:
                 ratios[f"{way}, against bare"].append(seconds[way] / seconds["bare"])
     return {way: values[1:] for way, values in sorted(ratios.items())}  # the first round is the warm-up
 
 
-def main(rounds: int) -> None:
+def main(loads: int) -> None:
     console.begin([])
     if hasattr(os, "sched_setaffinity"):  # two cores need not be equally fast
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    print(f"{machine.describe().cpu}; medians of {rounds} rounds, with 95% intervals")
+    print(f"{machine.describe().cpu}; medians of {loads} loads, with 95% intervals")
     for name in ("video", "image"):
-        with tempfile.TemporaryDirectory() as scratch:
-            ratios = measure(name, rounds, Path(scratch))
-        for way, values in ratios.items():
-            added = np.array(values) - 1
-            resampled = np.median(np.random.default_rng(0).choice(added, (2000, rounds)), axis=1)
+        added = defaultdict(list)
+        for _ in range(loads):
+            with tempfile.TemporaryDirectory() as scratch:
+                for way, ratios in measure(name, Path(scratch)).items():
+                    added[way].append(np.median(ratios) - 1)
+        for way, values in added.items():
+            resampled = np.median(np.random.default_rng(0).choice(values, (2000, loads)), axis=1)
             low, high = np.quantile(resampled, [0.025, 0.975])
-            print(f"{name} {way:36}{np.median(added):+.2%} ({low:+.2%} to {high:+.2%})")
+            print(f"{name} {way:36}{np.median(values):+.2%} ({low:+.2%} to {high:+.2%})")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 100)
+    main(int(sys.argv[1]) if sys.argv[1:] else 30)
