@@ -81,7 +81,8 @@ class _Count:
         text = f"{self.done / scale:,.0f}/{self.total / scale:,.0f}{' MB' if self.unit == 'B' else ''}"
         if 0 < self.done < self.total:
             end = self.began + (self.advanced - self.began) * self.total / self.done
-            text += f", {timedelta(seconds=max(round(end - time.monotonic()), 0))} left"
+            if (left_s := round(end - time.monotonic())) > 0:
+                text += f", {timedelta(seconds=left_s)} left"
         return text
 
     def finished(self, label: str) -> str:
