@@ -89,10 +89,7 @@ def _setup(setup: Setup) -> Iterator[tuple[str, str]]:
     if setup.optimisations:
         yield "Optimisations", ", ".join(setup.optimisations)
     if setup.left_out:
-        yield (
-            "Left out",
-            f"{', '.join(each.split(' (')[0] for each in setup.left_out)} (result.json says why)",
-        )
+        yield "Left out", "; ".join(setup.left_out)
 
 
 def _quality(result: Result) -> Iterator[tuple[str, str]]:
