@@ -117,6 +117,11 @@ def torchrun() -> Torchrun | None:
     return Torchrun(int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"]))
 
 
+def several_machines() -> bool:
+    launched = torchrun()
+    return launched is not None and launched.processes > launched.here
+
+
 def rank_devices(first: str, count: int) -> list[str]:
     """A device for each of this machine's processes, counting up from `first`."""
     if first == "cpu":

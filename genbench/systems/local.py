@@ -36,6 +36,15 @@ def load(workload: Workload, placement: Placement) -> tuple[Engine, Startup]:
     )
 
 
+def usage(meter: energy.Meter, device: torch.device) -> Usage:
+    """Stop the meter, and read this process's peaks."""
+    return Usage(
+        energy=meter.stop(),
+        peak_host_bytes=machine.peak_host_bytes(),
+        peak_device_bytes=machine.peak_device_bytes(device),
+    )
+
+
 class LocalSystem:
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
@@ -62,11 +71,7 @@ class LocalSystem:
         self._meter.start()
 
     def end_timing(self) -> Usage:
-        return Usage(
-            energy=self._meter.stop(),
-            peak_host_bytes=machine.peak_host_bytes(),
-            peak_device_bytes=machine.peak_device_bytes(self.placement.device),
-        )
+        return usage(self._meter, self.placement.device)
 
     def close(self) -> None:
         with self._changed:

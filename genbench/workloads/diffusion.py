@@ -134,6 +134,11 @@ class Diffusion(Workload):
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
 
+    def denoisers_of(self, pipeline: Any) -> dict[str, Any]:
+        """Those that this model has, by name."""
+        found = {name: getattr(pipeline, name) for name in self.denoisers}
+        return {name: network for name, network in found.items() if network is not None}
+
     def load(self, placement: Placement) -> Engine:
         offload = self.settings.offload
         home = placement.device if offload == "none" else torch.device("cpu")
@@ -198,9 +203,35 @@ class PipelineEngine(BatchEngine):
         pipeline.encode_prompt = self._timed("text_encoder", pipeline.encode_prompt)
         pipeline.vae.decode = self._timed("vae", pipeline.vae.decode)
         pipeline.scheduler.step = self._noting_timesteps(pipeline.scheduler.step)
-        for name in workload.denoisers:
-            if (network := getattr(pipeline, name)) is not None:
-                network.register_forward_pre_hook(partial(self._count, name), with_kwargs=True)
+        self.networks = workload.denoisers_of(pipeline)
+        self.guides = False
+        for name, network in self.networks.items():
+            network.register_forward_pre_hook(partial(self._count, name), with_kwargs=True)
+
+    def take_over_guidance(
+        self,
+        embedding: Callable[[Sequence[torch.Tensor]], torch.Tensor],
+        predictions: Callable[[str, torch.Tensor], Sequence[torch.Tensor]],
+    ) -> None:
+        """Tell Wan's pipeline that there is no guidance, and apply it after each of its passes instead.
+
+        `embedding` makes a pass's text from the prompt's and the negative prompt's. `predictions` gets both
+        of theirs back from a network's name and output.
+        """
+        encode, wanted = self.pipeline.encode_prompt, self.workload.generation
+
+        def encode_both(**options: Any) -> tuple[torch.Tensor, None]:
+            return embedding(encode(**options | {"do_classifier_free_guidance": True})), None
+
+        def guide(name: str, network: Any, inputs: Any, output: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
+            own = name == "transformer_2" and wanted.guidance_2 is not None
+            scale = (wanted.guidance_2 if own else wanted.guidance) or 0
+            prompted, negative = predictions(name, output[0])
+            return (negative + scale * (prompted - negative),)
+
+        self.pipeline.encode_prompt, self.guides = encode_both, True
+        for name, network in self.networks.items():
+            network.register_forward_hook(partial(guide, name))
 
     def _timed(self, stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*args: Any, **kwargs: Any) -> Any:
@@ -224,7 +255,9 @@ class PipelineEngine(BatchEngine):
         """The last of loading, once the networks are where they will run."""
 
     def arguments(self, texts: list[str]) -> dict[str, Any]:
-        return self.workload.arguments(self.pipeline, texts, self.latent.repeat_interleave(len(texts), dim=0))
+        latents = self.latent.repeat_interleave(len(texts), dim=0)
+        arguments = self.workload.arguments(self.pipeline, texts, latents)
+        return arguments | {"guidance_scale": 1.0} if self.guides else arguments
 
     def passes(self, samples: int) -> dict[str, int]:
         return {name: rows // samples for name, rows in self.rows.items()}

@@ -3,7 +3,6 @@
 Every rank runs the whole pipeline in step, and holds the same latents after each denoising step.
 """
 
-from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -22,13 +21,11 @@ def share(engine: PipelineEngine, group: Any) -> None:
     mesh = init_device_mesh(
         engine.latent.device.type, (guidance, 1, ulysses), mesh_dim_names=("guidance", "ring", "ulysses")
     )
-    found = {name: getattr(pipeline, name) for name in engine.workload.denoisers}
-    networks = {name: network for name, network in found.items() if network is not None}
     if ulysses > 1:
-        for network in networks.values():
+        for network in engine.networks.values():
             _split_tokens(network, mesh)
     if guidance > 1:
-        (_split_rows if "unet" in networks else _split_passes)(engine, networks, mesh.get_group("guidance"))
+        (_split_rows if "unet" in engine.networks else _split_passes)(engine, mesh.get_group("guidance"))
     if dist.get_rank(group):  # only the first rank's pixels are used
         pipeline.vae.decode = lambda latents, **options: (latents[:, :3],)
 
@@ -47,27 +44,14 @@ def _both(engine: PipelineEngine, name: str, own: Tensor, group: Any) -> list[Te
     return halves
 
 
-def _split_passes(engine: PipelineEngine, networks: dict[str, Any], group: Any) -> None:
-    """Wan's pipeline is told that there is no guidance. One rank gets the prompt, the other the negative one."""
-    encode, arguments, wanted = engine.pipeline.encode_prompt, engine.arguments, engine.workload.generation
-
-    def encode_own(**options: Any) -> tuple[Tensor, None]:
-        return encode(**options | {"do_classifier_free_guidance": True})[dist.get_rank(group)], None
-
-    def guide(name: str, scale: float, network: Any, inputs: Any, output: tuple[Tensor]) -> tuple[Tensor]:
-        prompted, negative = _both(engine, name, output[0], group)
-        return (negative + scale * (prompted - negative),)
-
-    engine.pipeline.encode_prompt = encode_own
-    engine.arguments = lambda texts: arguments(texts) | {"guidance_scale": 1.0}  # type: ignore[method-assign]
-    for name, network in networks.items():
-        own = name == "transformer_2" and wanted.guidance_2 is not None
-        network.register_forward_hook(
-            partial(guide, name, (wanted.guidance_2 if own else wanted.guidance) or 0)
-        )
+def _split_passes(engine: PipelineEngine, group: Any) -> None:
+    """One of Wan's ranks gets the prompt, the other the negative one."""
+    engine.take_over_guidance(
+        lambda both: both[dist.get_rank(group)], lambda name, own: _both(engine, name, own, group)
+    )
 
 
-def _split_rows(engine: PipelineEngine, networks: dict[str, Any], group: Any) -> None:
+def _split_rows(engine: PipelineEngine, group: Any) -> None:
     """SDXL's pipeline stacks both passes in one batch. Each rank takes its half of the rows."""
 
     def half(rows: Tensor) -> Tensor:
@@ -82,5 +66,7 @@ def _split_rows(engine: PipelineEngine, networks: dict[str, Any], group: Any) ->
     def join(network: Any, inputs: Any, output: tuple[Tensor]) -> tuple[Tensor]:
         return (torch.cat(_both(engine, "unet", output[0], group)),)
 
-    networks["unet"].register_forward_pre_hook(take, with_kwargs=True, prepend=True)  # before the count
-    networks["unet"].register_forward_hook(join)
+    engine.networks["unet"].register_forward_pre_hook(
+        take, with_kwargs=True, prepend=True
+    )  # before the count
+    engine.networks["unet"].register_forward_hook(join)

@@ -43,8 +43,7 @@ class Crew:
         self._children: launch.Children | None = None
 
     def gather(self, count: int) -> None:
-        launched = machine.torchrun()
-        if launched and launched.processes > launched.here:
+        if machine.several_machines():
             both = socket.has_dualstack_ipv6()
             family = socket.AF_INET6 if both else socket.AF_INET
             host = os.environ["MASTER_ADDR"]

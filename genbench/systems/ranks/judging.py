@@ -58,7 +58,7 @@ def borrowed(
 ) -> Iterator[dict[str, RemoteChecker]]:
     """A copy of the workload's checker number `place` on each other machine's devices, if there are any."""
     launched = machine.torchrun()
-    if not launched or launched.processes == launched.here or settings.workload == "speech":
+    if not launched or not machine.several_machines() or settings.workload == "speech":
         yield {}
         return
     crew = Crew()

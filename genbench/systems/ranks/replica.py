@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from genbench import energy, machine
 from genbench.errors import RunError
-from genbench.records import Sample, Settings, Usage
+from genbench.records import Sample, Settings
 from genbench.systems import local
 from genbench.systems.ranks.launch import Invitation
 from genbench.systems.ranks.link import Link, Message
@@ -57,11 +57,7 @@ class Member:
                 self._meter.start()
                 self.link.send("answer")
             case "end":
-                usage = Usage(
-                    energy=self._meter.stop(),
-                    peak_host_bytes=machine.peak_host_bytes(),
-                    peak_device_bytes=machine.peak_device_bytes(self.device),
-                )
+                usage = local.usage(self._meter, self.device)
                 self.link.send("answer", usage=usage.model_dump())
 
     def _load(self, order: Message, latent: Sequence[np.ndarray]) -> Engine:
@@ -94,9 +90,8 @@ class Member:
     def _join(self, ranks: int) -> Any:
         """Each replica is a world of its own, so that no collective makes one wait for another."""
         replica, rank = divmod(self.place.rank, ranks)
-        launched = machine.torchrun()
         store: dist.Store
-        if launched:
+        if machine.torchrun():
             address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
             store = dist.PrefixStore(
                 f"{self.place.token}/{replica}", dist.TCPStore(*address, timeout=GROUP_TIMEOUT)
@@ -104,7 +99,7 @@ class Member:
         else:  # a TCP store would listen on every interface
             store = dist.FileStore(str(Path(self.place.scratch, f"replica-{replica}")), ranks)
             store.set_timeout(GROUP_TIMEOUT)
-        if not launched or launched.processes == launched.here:
+        if not machine.several_machines():
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 os.environ[name] = "lo0" if sys.platform == "darwin" else "lo"
         elif interface := _interface(self.link.connection):  # gloo would go by the host's name, often wrongly

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial, wraps
+from functools import wraps
 from typing import Any
 
 import torch
@@ -25,9 +25,7 @@ MOST_GRAPHS = 128  # of one function: the UNet has a dozen shapes of residual bl
 class FastEngine(PipelineEngine):
     def __init__(self, workload: Diffusion, pipeline: Any, placement: Placement) -> None:
         settings, device = workload.settings, placement.device
-        found = {name: getattr(pipeline, name) for name in workload.denoisers}
-        self.networks = {name: network for name, network in found.items() if network is not None}
-        networks = list(self.networks.values())
+        networks = list(workload.denoisers_of(pipeline).values())
         per_token = pipeline.config.get("expand_timesteps", False)
         traits = rewrite.traits(settings, networks, workload.latent.shape, per_token)
         switches = choice.choose(settings, device, traits)
@@ -72,10 +70,6 @@ class FastEngine(PipelineEngine):
             self.pipeline.maybe_free_model_hooks()
         self.watch.collect(1)
 
-    def arguments(self, texts: list[str]) -> dict[str, Any]:
-        arguments = super().arguments(texts)
-        return arguments | {"guidance_scale": 1.0} if "batched-guidance" in self.optimisations else arguments
-
     def call(self, texts: list[str]) -> Tensor:
         self.whole_rows.clear()
         try:  # compiling now would put minutes into a latency, so it is an error
@@ -111,27 +105,15 @@ class FastEngine(PipelineEngine):
         return forgetting
 
     def _batch_guidance(self) -> None:
-        """Wan's pipeline is told that there is no guidance, and each of its passes is made to do both."""
-        encode, wanted = self.pipeline.encode_prompt, self.workload.generation
-
-        def encode_both(**options: Any) -> tuple[Tensor, None]:
-            return torch.cat(encode(**options | {"do_classifier_free_guidance": True})), None
+        """Each of Wan's passes does both the prompt and the negative one."""
 
         def double(network: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
             doubled = {name: torch.cat([keywords[name]] * 2) for name in ("hidden_states", "timestep")}
             return arguments, keywords | doubled
 
-        def guide(scale: float, network: Any, arguments: Any, output: tuple[Tensor]) -> tuple[Tensor]:
-            prompted, negative = output[0].chunk(2)
-            return (negative + scale * (prompted - negative),)
-
-        self.pipeline.encode_prompt = encode_both
-        for name, network in self.networks.items():
-            own = name == "transformer_2" and wanted.guidance_2 is not None
+        for network in self.networks.values():
             network.register_forward_pre_hook(double, with_kwargs=True, prepend=True)  # before the count
-            network.register_forward_hook(
-                partial(guide, (wanted.guidance_2 if own else wanted.guidance) or 0)
-            )
+        self.take_over_guidance(lambda both: torch.cat(tuple(both)), lambda name, output: output.chunk(2))
 
     def _cache_steps(self, threshold: float) -> None:
         for name, network in self.networks.items():
