@@ -24,10 +24,12 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from genbench import machine, profiles, seeded
+from genbench.models import architectures
+from genbench.models import random_weights as seeded_models
+from genbench.models.base import TORCH_DTYPES
+from genbench.models.diffusion.fast import choice, devices, packed, rewrite
+from genbench.models.sdxl import blocks as sdxl
 from genbench.records import Settings
-from genbench.workloads import architectures, seeded_models
-from genbench.workloads.base import TORCH_DTYPES
-from genbench.workloads.fast_diffusion import choice, devices, packed, rewrite, sdxl
 
 PROMPT_TOKENS = 40  # of Wan's 512; the pipeline fills the rest with zeros
 LEAST_DB = {"fp32": 80, "fp16": 40, "bf16": 28}  # of agreement; under this the rewritten network is wrong

@@ -16,12 +16,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from genbench.cli import console
+from genbench.models.architectures import ARCHITECTURES
 from genbench.names import WorkloadName
+from genbench.options import ImageOptions, Options, SpeechOptions, VideoOptions
 from genbench.run import bench, plan
 from genbench.run.estimate import project
-from genbench.run.options import ImageOptions, Options, SpeechOptions, VideoOptions
 from genbench.systems.base import complete
-from genbench.workloads.architectures import ARCHITECTURES
 
 TOLERANCE = 0.15
 OPTIONS = {"video": VideoOptions, "image": ImageOptions, "speech": SpeechOptions}

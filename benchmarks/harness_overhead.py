@@ -23,13 +23,13 @@ import torch
 from genbench import loadgen_log, machine
 from genbench.cli import console
 from genbench.drivers.loadgen import Completed
+from genbench.models.diffusion.family import Diffusion
 from genbench.names import Scenario, WorkloadName
+from genbench.options import VideoOptions
 from genbench.records import Traffic
 from genbench.run import bench, plan
-from genbench.run.options import VideoOptions
 from genbench.run.writer import Writer
 from genbench.store import RunFolder
-from genbench.workloads.diffusion import Diffusion
 
 SAMPLES = 2
 ROUNDS = 3  # for each load of the models: two copies of one pipeline can differ by several percent

@@ -31,11 +31,11 @@ import torch
 from whisper.tokenizer import get_tokenizer
 
 from genbench import machine
-from genbench.checkers.wer import WerChecker
+from genbench.metrics.wer import WerChecker
+from genbench.models.base import Placement, Request
+from genbench.models.whisper import network as whisper_model
+from genbench.models.whisper.family import Speech
 from genbench.records import Generation, Settings
-from genbench.workloads import whisper_model
-from genbench.workloads.base import Placement, Request
-from genbench.workloads.speech import Speech
 
 CPU = torch.device("cpu")
 MAX_TOKENS = 200

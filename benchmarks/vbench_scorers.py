@@ -23,11 +23,11 @@ from typing import Any
 import pytest
 
 from genbench import machine
-from genbench.checkers.vbench import DIMENSIONS, VBenchChecker, amt, official, raft
-from genbench.checkers.vbench.definitions import VARIANTS
 from genbench.errors import BrokenOutput
+from genbench.metrics.vbench import DIMENSIONS, VBenchChecker, amt, official, raft
+from genbench.metrics.vbench.definitions import VARIANTS
 from genbench.records import Measurement, Sample
-from tests.vbench import clips, seeded_judges
+from tests.metrics.vbench import clips, seeded_judges
 
 SHAPES = {  # clips, width, height, frames
     "speed": (2, 256, 144, 17),

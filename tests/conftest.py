@@ -82,7 +82,7 @@ def plain_profile(tmp_path):
 @pytest.fixture
 def double(genbench, plain_profile, monkeypatch):
     """Like `genbench`, with the doubles of tests/doubles.py. Keyword arguments are their Behaviour."""
-    from genbench import workloads
+    from genbench import models as workloads
     from tests import doubles
 
     for name, path in doubles.TABLE.items():

@@ -14,12 +14,13 @@ from pathlib import Path
 
 import numpy as np
 
-from genbench import cli, workloads
+from genbench import cli
+from genbench import models as workloads
+from genbench.models.base import BatchEngine, Output
+from genbench.models.sdxl.family import Image
+from genbench.models.wan.family import Video
+from genbench.models.whisper.family import Speech
 from genbench.records import AssetRecord
-from genbench.workloads.base import BatchEngine, Output
-from genbench.workloads.image import Image
-from genbench.workloads.speech import Speech
-from genbench.workloads.video import Video
 
 TABLE = {name: f"tests.doubles:{name.title()}Double" for name in ("video", "image", "speech")}
 

@@ -17,16 +17,17 @@ if sys.platform == "linux":
             "genbench.cli",
             "genbench.run.phases",
             "genbench.report.run_page",
-            "genbench.workloads.video",
-            "genbench.workloads.image",
-            "genbench.workloads.speech",
+            "genbench.models.wan.family",
+            "genbench.models.sdxl.family",
+            "genbench.models.whisper.family",
             "transformers.models.clip.modeling_clip",
         ]
     )
 
 
 def _command(arguments, behaviour, said, kill_at_step, steps):
-    from genbench import cli, workloads
+    from genbench import cli
+    from genbench import models as workloads
     from tests import doubles
 
     def fsync(descriptor):  # every durable write is a step, so a kill there lands between any two of them

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 from genbench.cli import console
 from genbench.errors import InputError
 from genbench.names import WorkloadName
-from genbench.run.options import ImageOptions
+from genbench.options import ImageOptions
 
 if TYPE_CHECKING:
     from genbench.run.estimate.project import Estimate

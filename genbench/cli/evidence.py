@@ -47,7 +47,8 @@ def audit(
     tests: list[AuditName] = [test] if test else ["TEST01", "TEST04"]
     timeout_s = duration_s(sample_timeout, "--sample-timeout")
     with stoppable() as shield, folder.writing():
-        from genbench.run import audit, phases
+        from genbench.mlperf.audit import trials as audit
+        from genbench.run import phases
 
         workload = audit.prepare(folder)
         try:
@@ -91,8 +92,8 @@ def export(
     division
         Default: closed for each run whose deviations allow it, else open.
     """
-    from genbench.report.submission import tree
-    from genbench.report.submission.entries import ROUND
+    from genbench.mlperf.submission import tree
+    from genbench.mlperf.submission.entries import ROUND
 
     for one in tree.export(runs, output, system, division):
         kind = f"{one.entry.division}{', dry run' if one.entry.dry_run else ''}"

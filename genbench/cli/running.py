@@ -10,7 +10,7 @@ from cyclopts import Group, Parameter
 from genbench.cli import console
 from genbench.cli.stopping import stoppable
 from genbench.names import WorkloadName
-from genbench.run.options import ImageOptions, Limits, Options, SpeechOptions, VideoOptions
+from genbench.options import ImageOptions, Limits, Options, SpeechOptions, VideoOptions
 
 if TYPE_CHECKING:
     from genbench.result import Result

@@ -9,7 +9,7 @@ from genbench.cli.running import Flat, Json, conclude, show
 from genbench.cli.stopping import stoppable
 from genbench.errors import InputError
 from genbench.names import WorkloadName
-from genbench.run.options import ImageOptions, Options, SpeechOptions, VideoOptions
+from genbench.options import ImageOptions, Options, SpeechOptions, VideoOptions
 
 FOR_RUNS = ("baseline", "device", "scorer", "variant")
 

@@ -11,7 +11,7 @@ from genbench.cli import console
 from genbench.cli.stopping import stoppable
 from genbench.errors import InputError, Interrupted
 from genbench.names import Dtype, WorkloadName
-from genbench.run.options import ImageOptions, Options, SpeechOptions, VideoOptions
+from genbench.options import ImageOptions, Options, SpeechOptions, VideoOptions
 
 log = logging.getLogger(__name__)
 

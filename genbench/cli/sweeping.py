@@ -17,10 +17,10 @@ from genbench.cli import comparison_table, console
 from genbench.cli.stopping import stoppable
 from genbench.errors import InputError, Interrupted
 from genbench.names import WorkloadName
+from genbench.options import Limits, Options
 from genbench.report import compare_page, comparison, pages, sources
 from genbench.result import Result
 from genbench.run import fit, grid, resolve
-from genbench.run.options import Limits, Options
 from genbench.store import RunFolder, new_path
 
 log = logging.getLogger(__name__)

@@ -20,9 +20,9 @@ import numpy as np
 from genbench import loadgen_log, threads
 from genbench.drivers.settings import Test, audit_config, log_settings, test_settings
 from genbench.errors import RunError
+from genbench.models.base import Output, Request
 from genbench.records import Sample
 from genbench.systems.base import Job, System, stuck
-from genbench.workloads.base import Output, Request
 
 WIND_DOWN_S = 2
 

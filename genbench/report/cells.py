@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from genbench.errors import InputError
-from genbench.workloads.inputs.tables import Row
+from genbench.inputs.tables import Row
 
 BLANKS = {"", "-", "--", "\u2013", "\u2014", "n/a", "na", "#n/a", "nan", "null", "none", "\\n"}
 FIGURE = re.compile(r"([^\d.,+(#-]*)([+-]?[\d.,][\d.,' ]*(?:e[+-]?\d+)?)([^\d]*)", re.IGNORECASE)

@@ -8,8 +8,8 @@ from statistics import fmean
 from rapidfuzz.distance import Levenshtein
 
 from genbench import stats
-from genbench.checkers.wer import forgive_compounds, read_transcript
 from genbench.errors import BrokenOutput
+from genbench.metrics.wer import forgive_compounds, read_transcript
 from genbench.records import Measurement, Scores
 from genbench.report import wording
 from genbench.store import RunFolder

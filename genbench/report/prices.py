@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from genbench.errors import InputError
+from genbench.inputs.tables import Row, choose_column, column_name, read_rows
 from genbench.report import cells
 from genbench.report.cost import BilledUnit, Offer
-from genbench.workloads.inputs.tables import Row, choose_column, column_name, read_rows
 
 log = logging.getLogger(__name__)
 

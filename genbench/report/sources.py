@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from genbench.errors import InputError
-from genbench.report import published
+from genbench.mlperf import published
 from genbench.report.rows import Row, from_run
 from genbench.store import RunFolder
 

@@ -17,9 +17,9 @@ import numpy as np
 from genbench import derive, loadgen_log, media, progress
 from genbench.assets import digest
 from genbench.errors import BrokenOutput, GenbenchError, InputError
+from genbench.mlperf.audit import speed as audit_speed
 from genbench.records import Finished, Record, Scores
 from genbench.result import Result
-from genbench.run import audit_speed
 from genbench.store import SEALS, RunFolder, outputs_digest, read_record, seal
 
 SHOWN = 10  # mismatches of one kind

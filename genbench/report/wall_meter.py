@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from genbench.errors import InputError
+from genbench.inputs import tables
 from genbench.report import cells
 from genbench.report.rows import Row, printable
-from genbench.workloads.inputs import tables
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from genbench import progress, systems
 from genbench.drivers.loadgen import Completed, Sink, drive
 from genbench.drivers.settings import Test, expected_samples
+from genbench.models.base import Output, Request, Workload
 from genbench.records import Sample, Startup, Traffic
 from genbench.systems.base import System, complete
-from genbench.workloads.base import Output, Request, Workload
 
 log = logging.getLogger(__name__)
 

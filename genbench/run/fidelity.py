@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from genbench import progress, workloads
-from genbench.checkers.fidelity import IDENTICAL_DB, psnr_db
+from genbench import models as workloads
+from genbench import progress
 from genbench.errors import BrokenOutput
+from genbench.metrics.fidelity import IDENTICAL_DB, psnr_db
+from genbench.models.base import Workload
 from genbench.records import Finished
 from genbench.store import RunFolder
-from genbench.workloads.base import Workload
 
 # Above 50 dB, any change at all sends the encoder down another path, and all look alike.
 LADDER_DB = (10, 20, 25, 30, 35, 40, 45, 50)

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from genbench.errors import InputError
 from genbench.names import Dtype
-from genbench.run.options import Options
+from genbench.options import Options
 
 MOST_POINTS = 64
 EXAMPLE = '--sweep "dtype=fp32,bf16 engine=reference,fast"'

@@ -12,12 +12,13 @@ from pathlib import Path
 from genbench import machine, media, profiles, progress
 from genbench.assets import digest
 from genbench.errors import BrokenOutput, InputError
+from genbench.mlperf import deviations
+from genbench.models.base import Workload
 from genbench.names import WorkloadName
+from genbench.options import Options
 from genbench.records import Deviation, Finished, Run, Sample, Settings, Traffic
-from genbench.run import deviations, fit, plan, resolve, selection
-from genbench.run.options import Options
+from genbench.run import fit, plan, resolve, selection
 from genbench.store import RunFolder, write_whole
-from genbench.workloads.base import Workload
 
 log = logging.getLogger(__name__)
 

@@ -12,6 +12,7 @@ from typing import Any
 from genbench import derive, loadgen_log, machine, progress
 from genbench.assets import digest
 from genbench.errors import GenbenchError, Interrupted
+from genbench.models.base import Workload
 from genbench.records import Attempt, Sample, Timing
 from genbench.run import bench as benches
 from genbench.run import fidelity, rates, scoring
@@ -19,7 +20,6 @@ from genbench.run.bench import Bench
 from genbench.run.plan import now
 from genbench.run.writer import TooManyBroken, Writer
 from genbench.store import SEALS, RunFolder, seal, write_whole
-from genbench.workloads.base import Workload
 
 log = logging.getLogger(__name__)
 

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from genbench import assets, machine, profiles, store, workloads
+from genbench import assets, machine, profiles, store
+from genbench import models as workloads
 from genbench.errors import InputError
+from genbench.mlperf import deviations
+from genbench.models import files as models
+from genbench.models.base import Workload
 from genbench.names import WorkloadName
+from genbench.options import Options
 from genbench.records import Judging, Machine, Profile, Run, Sample, Scores, Settings, Traffic
-from genbench.run import deviations, fit, remote, resolve, selection
-from genbench.run.options import Options
-from genbench.workloads import models
-from genbench.workloads.base import Workload
+from genbench.run import fit, remote, resolve, selection
 
 log = logging.getLogger(__name__)
 

@@ -2,9 +2,9 @@
 
 from genbench import machine
 from genbench.names import Dtype, WorkloadName
+from genbench.options import Options
 from genbench.records import AssetRecord, Judging
 from genbench.run import fit, plan, resolve
-from genbench.run.options import Options
 
 
 def fetch(

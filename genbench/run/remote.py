@@ -13,10 +13,11 @@ import httpx
 
 from genbench import profiles
 from genbench.errors import InputError
+from genbench.mlperf import deviations
 from genbench.names import WorkloadName
+from genbench.options import Options
 from genbench.records import Deviation, Profile, Settings, Traffic
-from genbench.run import deviations, resolve
-from genbench.run.options import Options
+from genbench.run import resolve
 from genbench.systems.endpoint import client, discovery
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ from pydantic import ValidationError
 from genbench.errors import InputError, explain
 from genbench.machine import check_processes
 from genbench.names import LOADGEN_SCENARIOS, Scenario, WorkloadName
+from genbench.options import Options
 from genbench.records import Generation, Machine, Needs, Profile, Settings, Traffic
 from genbench.run import fit
-from genbench.run.options import Options
 
 log = logging.getLogger(__name__)
 

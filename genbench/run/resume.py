@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from genbench import derive, machine
 from genbench.errors import InputError
+from genbench.models.base import Workload
 from genbench.records import Machine
 from genbench.run import fit, plan, selection
 from genbench.store import RunFolder
 from genbench.systems.endpoint import discovery
-from genbench.workloads.base import Workload
 
 
 def prepare(folder: RunFolder) -> Workload:

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from genbench import machine, progress, threads
-from genbench.checkers.base import Checker
 from genbench.errors import BrokenOutput
+from genbench.metrics.base import Checker
+from genbench.models.base import Workload
 from genbench.records import AssetRecord, Finished, Judging, Measured, Measurement, Sample, Scores, Tally
 from genbench.run import fidelity, selection
 from genbench.store import Journal, RunFolder, outputs_digest
-from genbench.systems.ranks.judging import RemoteChecker, borrowed
-from genbench.workloads.base import Workload
+from genbench.systems.ranks.scoring import RemoteChecker, borrowed
 
 
 class _OnDisk(Mapping[int, Measurement]):

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from genbench import assets, derive
-from genbench.checkers.base import Checker
 from genbench.errors import InputError
+from genbench.inputs import InputSet
+from genbench.metrics.base import Checker
 from genbench.records import Inputs, Profile, Sample, Scores
 from genbench.store import RunFolder, read_record
-from genbench.workloads.inputs import InputSet
 
 
 def describe(found: InputSet, source: str, pack: bool) -> Inputs:

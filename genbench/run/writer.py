@@ -14,9 +14,9 @@ from genbench import progress, threads
 from genbench.assets import digest
 from genbench.drivers.loadgen import Completed
 from genbench.errors import BrokenOutput
+from genbench.models.base import Workload
 from genbench.records import Finished
 from genbench.store import RunFolder, write_whole
-from genbench.workloads.base import Workload
 
 QUEUE_BYTES = 512_000_000  # two 720p videos
 MOST_BROKEN = 3  # one already fails the run; a few show whether it was chance, and more would waste the hours

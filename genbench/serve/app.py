@@ -19,13 +19,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from genbench.errors import InputError
+from genbench.inputs import audio
+from genbench.models import base
 from genbench.records import Sample
 from genbench.serve.errors import ApiError
 from genbench.serve.guard import Guard
 from genbench.serve.jobs import Jobs
-from genbench.serve.station import Made, Station, prompted
-from genbench.workloads import base
-from genbench.workloads.inputs import audio
+from genbench.serve.model_queue import Made, Station, prompted
 
 PROMPT_CHARACTERS = 32_000
 AUDIO_MINUTES = 30  # a small compressed file can hold hours

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from genbench.serve.errors import ApiError
-from genbench.serve.station import Made, Station, prompted
+from genbench.serve.model_queue import Made, Station, prompted
 
 STORED_BYTES = 1 << 30
 

@@ -9,9 +9,9 @@ import uvicorn
 
 from genbench import progress, systems
 from genbench.errors import InputError
+from genbench.models.base import Workload
 from genbench.serve import app
-from genbench.serve.station import Station
-from genbench.workloads.base import Workload
+from genbench.serve.model_queue import Station
 
 log = logging.getLogger(__name__)
 

@@ -2,8 +2,8 @@
 
 from pkgutil import resolve_name
 
+from genbench.models.base import Workload
 from genbench.systems.base import System
-from genbench.workloads.base import Workload
 
 
 def create(workload: Workload) -> System:

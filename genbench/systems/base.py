@@ -8,8 +8,8 @@ from typing import Protocol
 
 from genbench import threads
 from genbench.errors import RunError
+from genbench.models.base import Output, Request
 from genbench.records import Startup, Usage
-from genbench.workloads.base import Output, Request
 
 
 @dataclass(frozen=True)

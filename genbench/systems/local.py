@@ -10,9 +10,9 @@ from dataclasses import replace
 import torch
 
 from genbench import energy, machine, threads
+from genbench.models.base import Engine, Placement, Request, Workload
 from genbench.records import Startup, Usage
 from genbench.systems.base import Job
-from genbench.workloads.base import Engine, Placement, Request, Workload
 
 CLOSE_WAIT_S = 1
 

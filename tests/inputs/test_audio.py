@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from genbench.errors import InputError
+from genbench.inputs import audio
 from genbench.records import Sample
-from genbench.workloads.inputs import audio
 from tests.inputs import sounds
 
 SUFFIXES = ["wav", "flac", "ogg", "mp3", "m4a"]

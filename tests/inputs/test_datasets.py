@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from genbench import assets
 from genbench.errors import InputError
-from genbench.workloads.inputs import audio, datasets
+from genbench.inputs import audio, datasets
 from tests.inputs import sounds
 
 pytestmark = pytest.mark.usefixtures("empty_cache")

@@ -4,7 +4,7 @@ import safetensors.torch
 import torch
 
 from genbench.errors import InputError
-from genbench.workloads.inputs import latents
+from genbench.inputs import latents
 
 SHAPE = (1, 4, 3, 2)
 LATENT = torch.arange(24.0).reshape(SHAPE) / 4

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from genbench import assets
 from genbench.errors import InputError
-from genbench.workloads.inputs import prompts, tables, text
+from genbench.inputs import prompts, tables, text
 
 A, B = "A café, at dusk", 'a sign: "open"; in/out'
 CSV = 'id,prompt\n1,"A café, at dusk"\n2,"a sign: ""open""; in/out"\n'

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from genbench import cli, workloads
+from genbench import cli
+from genbench import models as workloads
 from tests import doubles
 
 HOSTILE = "<script>document.title = 'ran'</script><img src=x onerror=alert(1)> & [red]a fox[/red]"

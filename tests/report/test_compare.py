@@ -11,7 +11,8 @@ import pytest
 from rich.console import Console
 
 from genbench.cli import comparison_table
-from genbench.report import comparison, exports, published, rows
+from genbench.mlperf import published
+from genbench.report import comparison, exports, rows
 from tests.report.made import offer, row
 
 ODD = "=1+1 <b>"

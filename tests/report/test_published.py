@@ -6,7 +6,8 @@ import re
 import pytest
 
 from genbench.errors import InputError
-from genbench.report import comparison, published, sources
+from genbench.mlperf import published
+from genbench.report import comparison, sources
 from tests.report.made import SPEECH_ACCURACY, mlperf_folder, row, standings
 
 # The value and its unit, the accelerators, and the scores.

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from genbench.models import architectures
+from genbench.models import random_weights as seeded_models
+from genbench.models.base import TORCH_DTYPES
 from genbench.records import Settings
 from genbench.run.estimate.stand_ins import StandIns
-from genbench.workloads import architectures, seeded_models
-from genbench.workloads.base import TORCH_DTYPES
 
 Call = Callable[[], Any]
 FP32 = torch.float32
@@ -127,7 +128,7 @@ def speech(settings: Settings, windows: float, tokens: float) -> list[Pass]:
     from whisper.decoding import GreedyDecoder
     from whisper.model import Whisper
 
-    from genbench.workloads.whisper_model import dimensions
+    from genbench.models.whisper.network import dimensions
 
     config = architectures.find(settings.architecture).networks[""].config
     sizes = dimensions(config | {"model_type": "whisper"})

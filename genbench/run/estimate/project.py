@@ -12,15 +12,15 @@ import torch
 
 from genbench import assets, machine, store
 from genbench.errors import InputError
+from genbench.inputs.datasets import MLPERF_CLIPS, MLPERF_HOURS, PACKED_S
+from genbench.models import architectures
+from genbench.models.base import TORCH_DTYPES
 from genbench.names import Dtype, Offload, Scenario, WorkloadName
+from genbench.options import Options
 from genbench.records import FORMAT_VERSION, Generation, Machine, Profile, Record, Sample, Scores, Settings
 from genbench.run import fit, plan, resolve, selection
 from genbench.run.estimate import passes
 from genbench.run.estimate.timing import Clock, Timed, Timer
-from genbench.run.options import Options
-from genbench.workloads import architectures
-from genbench.workloads.base import TORCH_DTYPES
-from genbench.workloads.inputs.datasets import MLPERF_CLIPS, MLPERF_HOURS, PACKED_S
 
 # MLPerf's sets, which an estimate must not download.
 OFFICIAL_SIZES = {"vbench": 248, "coco": 5000, "librispeech": MLPERF_CLIPS}

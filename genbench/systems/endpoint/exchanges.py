@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, Field
 
+from genbench.inputs.audio import SAMPLE_RATE_HZ
+from genbench.models.base import Request
 from genbench.records import Settings
 from genbench.systems.endpoint.client import SMALL_REPLY_BYTES, Client, Failure, Reply, complaint
 from genbench.systems.endpoint.dialects import Route
-from genbench.workloads.base import Request
-from genbench.workloads.inputs.audio import SAMPLE_RATE_HZ
 
 BYTES_PER_PIXEL = 6  # twice the raw pixels: room for a lossless file with alpha, in base64
 ENDED_BADLY = ("failed", "cancelled", "canceled", "deleted", "expired", "error")

@@ -10,12 +10,12 @@ from typing import Any
 
 from genbench import threads
 from genbench.errors import RunError
+from genbench.models.base import Output, Request, Workload
 from genbench.records import Startup, Usage
 from genbench.systems.base import Job
 from genbench.systems.endpoint import dialects, discovery
 from genbench.systems.endpoint.client import Client, Disconnected, Failure
 from genbench.systems.endpoint.exchanges import Exchanges
-from genbench.workloads.base import Output, Request, Workload
 
 # Half of what stops a whole run as stuck, so that one lost request is a failed sample first.
 LEAST_TIMEOUT_S = 300

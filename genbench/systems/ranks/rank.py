@@ -18,7 +18,7 @@ import numpy as np
 
 from genbench import threads
 from genbench.errors import GenbenchError
-from genbench.systems.ranks import judging
+from genbench.systems.ranks import scoring as judging
 from genbench.systems.ranks.launch import Invitation
 from genbench.systems.ranks.link import Link, Message, silence_s
 from genbench.systems.ranks.replica import Member

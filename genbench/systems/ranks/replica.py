@@ -20,11 +20,11 @@ import torch.distributed as dist
 
 from genbench import energy, machine
 from genbench.errors import RunError
+from genbench.models.base import Engine, Output, Placement, Request, Workload
 from genbench.records import Sample, Settings
 from genbench.systems import local
 from genbench.systems.ranks.launch import Invitation
 from genbench.systems.ranks.link import Link, Message
-from genbench.workloads.base import Engine, Output, Placement, Request, Workload
 
 # One rank may download the weights while the others wait. Finding a dead or hung one is the leader's job.
 GROUP_TIMEOUT = timedelta(hours=12)

@@ -12,14 +12,15 @@ from pathlib import Path
 
 import numpy as np
 
-from genbench import machine, threads, workloads
+from genbench import machine, threads
+from genbench import models as workloads
 from genbench.errors import RunError
+from genbench.models.base import Output, Workload
 from genbench.records import Startup, Usage, Work
 from genbench.systems.base import Job
 from genbench.systems.ranks import totals
-from genbench.systems.ranks.crew import Crew, Peer
+from genbench.systems.ranks.group import Crew, Peer
 from genbench.systems.ranks.link import Message
-from genbench.workloads.base import Output, Workload
 
 # The run's own timeout sees only that no replica finishes anything. These find one that hangs while others work.
 LEAST_PATIENCE_S = 600

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from genbench import machine
 from genbench.records import Energy, Machine, Startup, Usage
-from genbench.systems.ranks.crew import Peer
+from genbench.systems.ranks.group import Peer
 from genbench.systems.ranks.link import Message
 
 

@@ -1,0 +1,256 @@
+"""Speech sets: MLPerf's packed LibriSpeech, the project's own, and users' folders and manifests."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+import tarfile
+import zlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import soundfile
+
+from genbench import assets, progress
+from genbench.errors import InputError
+from genbench.inputs import InputSet, audio, listings
+from genbench.inputs.audio import GAP_S, SAMPLE_RATE_HZ
+from genbench.inputs.listings import Utterance
+from genbench.inputs.tables import MAX_ROWS
+from genbench.records import AssetRecord, Sample
+
+log = logging.getLogger(__name__)
+
+KNOWN = ("librispeech", "mini-speech")
+LIBRISPEECH_ARCHIVES = ("librispeech-dev-clean", "librispeech-dev-other")
+LIBRISPEECH_NAME = re.compile(r"(\d+-\d+)[-_]\d+")  # speaker-chapter, then an utterance or MLPerf's clip
+MLPERF_CLIPS = 1633
+MLPERF_HOURS = 10.91
+PACKED_S = 30
+DURATION_ROUNDING_S = 0.1  # a manifest's duration this near the end of the file means the end
+
+
+@dataclass(frozen=True)
+class Part:
+    """An utterance whose audio has been decoded once, and found sound."""
+
+    path: Path  # holds this utterance and nothing else
+    text: str | None
+    frames: int
+    sha256: str
+    recording: tuple[str, ...]  # only parts of one recording are packed together
+
+
+def load(source: str, pack: bool = False) -> InputSet:
+    """Read a known set by its name, or else a folder, a manifest or one audio file."""
+    if source == "librispeech":
+        return _librispeech()
+    bundled = source == "mini-speech"
+    given = os.path.abspath(os.path.expanduser(source))  # noqa: PTH100, PTH111 (a link keeps its name)
+    path = assets.bundled("prompts/speech") if bundled else Path(given)
+    try:
+        if not source or not path.exists():
+            raise InputError(
+                f"There is no dataset {source!r}. Give a folder, a manifest, an audio file, "
+                f"or one of {', '.join(KNOWN)}."
+            )
+        clips = _clips(path, pack)
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {error.filename or path}: {error.strerror}. Check its path and permissions."
+        ) from error
+    official = "librispeech" if _matches_mlperf(clips) else None
+    if official:
+        log.info("%s is taken for MLPerf's set: its file names, clip count and length agree.", path)
+    record = AssetRecord(sha256=_digest(clips), pinned=bundled)
+    return InputSet(source if bundled else path.name, _samples(clips), official, {"audio": record})
+
+
+def _librispeech() -> InputSet:
+    records = {}
+    folder = assets.cache_dir() / "librispeech" / "unpacked"
+    archives = {name: assets.fetch(assets.official(name)) for name in LIBRISPEECH_ARCHIVES}
+    for name, archive in archives.items():
+        records[name] = AssetRecord(sha256=archive.sha256, pinned=archive.pinned)
+    with assets.building(folder) as scratch:
+        if scratch:
+            for archive in archives.values():
+                _unpack(archive.path, scratch)
+    remedy = f"Delete {folder}, and it will be unpacked again."
+    try:
+        clips = _clips(folder, pack=True)
+    except InputError as error:
+        raise InputError(f"The cached LibriSpeech is damaged. {remedy} The fault: {error}") from error
+    complete = len(clips) == MLPERF_CLIPS
+    if not complete:
+        log.warning("LibriSpeech made %d clips, not MLPerf's %d. %s", len(clips), MLPERF_CLIPS, remedy)
+    records["audio"] = AssetRecord(sha256=_digest(clips), pinned=complete)
+    return InputSet("librispeech", _samples(clips), "librispeech" if complete else None, records)
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    """Copy out the recordings and transcripts alone: no link, device or path that leaves the folder."""
+    try:
+        with progress.task(f"Unpacking {archive.name}"), tarfile.open(archive, "r|gz") as tar:
+            for member in tar:
+                parts = PurePosixPath(member.name).parts
+                if not member.isfile() or not member.name.endswith((".flac", ".trans.txt")):
+                    continue
+                if not all(re.fullmatch(r"\w[\w.-]*", part) for part in parts):
+                    raise tarfile.TarError(f"it holds the unsafe path {member.name!r}")
+                target = folder.joinpath(*parts)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with target.open("wb") as out:
+                    shutil.copyfileobj(tar.extractfile(member), out)  # type: ignore[arg-type]
+    except (tarfile.TarError, zlib.error, EOFError) as error:
+        raise InputError(f"Cannot unpack {archive} ({error}). Delete it to download it again.") from error
+
+
+def _clips(path: Path, pack: bool) -> list[list[Part]]:
+    utterances = listings.read(path)
+    if not 0 < len(utterances) <= MAX_ROWS:
+        raise InputError(f"{path} lists {len(utterances):,} recordings. Give between 1 and {MAX_ROWS:,}.")
+    untranscribed = [utterance for utterance in utterances if utterance.text is None]
+    if len(untranscribed) == len(utterances):
+        log.warning("Found no transcripts for %s, so it can be timed but not scored.", path)
+    elif untranscribed:
+        log.warning(
+            "%d of %d recordings have no transcript, such as %s. They are timed but not scored.",
+            *(len(untranscribed), len(utterances), untranscribed[0].path),
+        )
+    parts = _parts(utterances)
+    return pack_parts(parts) if pack else [[part] for part in parts]
+
+
+def _parts(utterances: Sequence[Utterance]) -> list[Part]:
+    by_file: dict[Path, list[Utterance]] = {}
+    for utterance in utterances:
+        by_file.setdefault(utterance.path, []).append(utterance)
+    parts: dict[Utterance, Part] = {}
+    pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
+    try:
+        with progress.task("Checking audio", len(by_file), "files") as advance:
+            for found in pool.map(_parts_of_file, by_file.values()):
+                parts |= found
+                advance(1)
+    finally:
+        pool.shutdown(cancel_futures=True)  # the first bad file, or Ctrl-C, ends the wait
+    if cut := [utterance for utterance in utterances if parts[utterance].path != utterance.path]:
+        log.info("%d clip(s) are parts of files, as their `offset` and `duration` say.", len(cut))
+    if lone := [
+        utterance for utterance in cut if not utterance.offset_s and len(by_file[utterance.path]) == 1
+    ]:
+        log.warning(
+            "%d file(s), such as %s, run past their `duration` and are cut there. Remove it to keep them.",
+            *(len(lone), lone[0].path),
+        )
+    return [parts[utterance] for utterance in utterances]
+
+
+def _parts_of_file(utterances: Sequence[Utterance]) -> dict[Utterance, Part]:
+    path = utterances[0].path
+    frames, sha256 = audio.count_frames(path), assets.digest(path)
+    chapter = LIBRISPEECH_NAME.fullmatch(path.stem)
+    parts, whole = {}, None
+    for utterance in utterances:
+        recording = (chapter[1],) if chapter else (str(path.parent), utterance.speaker)
+        part = Part(path, utterance.text, frames, sha256, recording)
+        start, stop = _span(utterance, frames)
+        if (start, stop) != (0, frames):
+            # A sample names whole files, so a segment becomes one. A long recording is then decoded once.
+            name = f"{sha256}-{start}-{stop}"
+            segment = assets.cache_dir() / "segments" / f"{name}.wav"
+            with assets.building(segment) as scratch:
+                if scratch:
+                    whole = np.concatenate(list(audio.decode(path))) if whole is None else whole
+                    try:
+                        soundfile.write(scratch, whole[start:stop], SAMPLE_RATE_HZ, "FLOAT")
+                    except soundfile.SoundFileError as error:
+                        raise OSError(str(error)) from error  # which building() explains
+            part = replace(part, path=segment, frames=stop - start, sha256=name)
+        parts[utterance] = part
+    return parts
+
+
+def _span(utterance: Utterance, frames: int) -> tuple[int, int]:
+    length_s = frames / SAMPLE_RATE_HZ
+    end_s = utterance.offset_s + (utterance.duration_s or length_s)
+    start = round(min(utterance.offset_s, length_s) * SAMPLE_RATE_HZ)
+    stop = frames if end_s > length_s - DURATION_ROUNDING_S else round(end_s * SAMPLE_RATE_HZ)
+    if start >= stop or (start and utterance.duration_s and end_s > length_s + 1):
+        raise InputError(
+            f"{utterance.path} lasts {length_s:.2f} s and has no part at offset {utterance.offset_s:g} "
+            f"of duration {utterance.duration_s}. Give both in seconds."
+        )
+    return start, stop
+
+
+def pack_parts(parts: Sequence[Part]) -> list[list[Part]]:
+    """MLPerf's packing: join each recording's utterances in order while the clip stays within 30 s."""
+    recordings: dict[object, list[Part]] = {}
+    for part in parts:
+        if part.frames <= PACKED_S * SAMPLE_RATE_HZ:
+            recordings.setdefault((part.recording, part.text is None), []).append(part)
+    clips: list[list[Part]] = []
+    for recording in recordings.values():
+        filled_s = float("inf")
+        for part in recording:
+            # Floating-point seconds, added in MLPerf's order: that decides clips of exactly 30 s.
+            seconds = part.frames / SAMPLE_RATE_HZ
+            if filled_s + GAP_S + seconds > PACKED_S:
+                clips.append([part])
+                filled_s = seconds
+            else:
+                clips[-1].append(part)
+                filled_s = filled_s + seconds + GAP_S
+    if not clips:
+        raise InputError(
+            f"Every recording is over {PACKED_S} s, so packing drops them all. Leave out --pack."
+        )
+    kept = sum(map(len, clips))
+    log.info(
+        "Packed %d utterances into %d clips, and dropped %d over %d s.",
+        *(kept, len(clips), len(parts) - kept, PACKED_S),
+    )
+    return clips
+
+
+def _seconds(clip: Sequence[Part]) -> float:
+    return (sum(part.frames for part in clip) + GAP_S * SAMPLE_RATE_HZ * (len(clip) - 1)) / SAMPLE_RATE_HZ
+
+
+def _samples(clips: Sequence[Sequence[Part]]) -> tuple[Sample, ...]:
+    return tuple(
+        Sample(
+            index=index,
+            text=" ".join(part.text for part in clip if part.text) or None,
+            audio=tuple(str(part.path) for part in clip),
+            seconds=_seconds(clip),
+        )
+        for index, clip in enumerate(clips)
+    )
+
+
+def _digest(clips: Sequence[Sequence[Part]]) -> str:
+    """Covers the audio's bytes, the transcripts, the order and the packing, but not where the files lie."""
+    content = [[(part.sha256, part.text) for part in clip] for clip in clips]
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+def _matches_mlperf(clips: Sequence[Sequence[Part]]) -> bool:
+    """MLPerf publishes no checksum of its packed clips, only their number and length."""
+    return (
+        len(clips) == MLPERF_CLIPS
+        and round(sum(map(_seconds, clips)) / 3600, 2) == MLPERF_HOURS
+        and all(_seconds(clip) <= PACKED_S for clip in clips)
+        and all(
+            part.text and LIBRISPEECH_NAME.fullmatch(part.path.stem) and part.path.suffix in (".flac", ".wav")
+            for clip in clips
+            for part in clip
+        )
+    )

@@ -1,0 +1,52 @@
+"""MLPerf's CLIP score: the mean of 100 x the cosine between an image and its caption, not clamped."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from genbench.errors import BrokenOutput, InputError
+from genbench.metrics import clip_model, image_batches
+from genbench.records import AssetRecord, Measurement, Sample, Tally
+
+
+@dataclass(frozen=True)
+class ClipChecker:
+    judges: str = "mlperf"
+
+    def __post_init__(self) -> None:
+        clip_model.spec(self.judges)
+
+    @property
+    def identity(self) -> dict[str, str]:
+        return {"judges": self.judges}
+
+    def prepare(self, samples: Sequence[Sample]) -> dict[str, AssetRecord]:
+        _captions(samples)
+        return clip_model.prepare(self.judges)
+
+    def measure(
+        self, outputs: Sequence[tuple[Sample, Path]], device: str
+    ) -> Iterator[tuple[int, Measurement | BrokenOutput]]:
+        if not outputs:
+            return
+        clip = clip_model.load(self.judges, device)
+
+        def cosines(pixels: torch.Tensor, samples: list[Sample]) -> torch.Tensor:
+            return (clip.embed_images(pixels) * clip.embed_texts(_captions(samples))).sum(dim=1)
+
+        yield from image_batches.measure(
+            outputs, clip.preprocess, cosines, lambda cosine: {"clip": 100 * cosine.item()}
+        )
+
+    def summarise(self, measured: Sequence[Sample], found: Mapping[int, Measurement]) -> dict[str, Tally]:
+        tally = {sample.index: (found[sample.index]["clip"], 1.0) for sample in measured}
+        return {"clip": tally} if tally else {}
+
+
+def _captions(samples: Sequence[Sample]) -> list[str]:
+    for sample in samples:
+        if sample.text is None:
+            raise InputError(f"Sample {sample.index} has no caption, which CLIP needs. Give it a prompt.")
+    return [str(sample.text) for sample in samples]

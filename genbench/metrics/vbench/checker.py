@@ -1,0 +1,64 @@
+"""The VBench checker: a choice of judges, variant and scorer."""
+
+import importlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from genbench.errors import BrokenOutput, InputError
+from genbench.metrics.vbench import tallies
+from genbench.metrics.vbench.definitions import JUDGES, VARIANTS, dimensions_of
+from genbench.records import AssetRecord, Measurement, Sample, Tally
+
+# Modules that offer prepare(dimensions, judges, variant) and measure(outputs, judges, variant, fps, device).
+SCORERS = {"native": "genbench.metrics.vbench.native", "official": "genbench.metrics.vbench.official"}
+
+
+@dataclass(frozen=True)
+class VBenchChecker:
+    """A measurement holds each dimension's value, `frames`, and as evidence `flow`, `captions` and `tags`."""
+
+    judges: str = "mlperf"
+    variant: str = "reference"
+    scorer: str = "native"
+    fps: int = 16
+
+    def __post_init__(self) -> None:
+        _require(self.judges, JUDGES, "set of VBench judges")
+        _require(self.variant, VARIANTS, "VBench variant")
+        _require(self.scorer, SCORERS, "VBench scorer")
+        if self.scorer not in JUDGES[self.judges].scorers:
+            raise InputError(
+                f"The {self.scorer} scorer runs VBench's networks and cannot use the {self.judges} judges. "
+                "Use the native scorer, or a profile with the mlperf judges."
+            )
+        if self.fps <= 0:
+            raise InputError(f"A video cannot play at {self.fps} fps. Give a positive rate.")
+
+    @property
+    def identity(self) -> dict[str, str]:
+        return {"judges": self.judges, "variant": self.variant, "scorer": self.scorer}
+
+    def prepare(self, samples: Sequence[Sample]) -> dict[str, AssetRecord]:
+        dimensions = {name for sample in samples for name in dimensions_of(sample)}
+        scorer = importlib.import_module(SCORERS[self.scorer])
+        return scorer.prepare(dimensions, JUDGES[self.judges], VARIANTS[self.variant])
+
+    def measure(
+        self, outputs: Sequence[tuple[Sample, Path]], device: str
+    ) -> Iterator[tuple[int, Measurement | BrokenOutput]]:
+        """Videos with the same dimensions are taken together, so that only their networks are in memory."""
+        groups: dict[tuple[str, ...], list[tuple[Sample, Path]]] = {}
+        for sample, path in outputs:
+            groups.setdefault(dimensions_of(sample), []).append((sample, path))
+        for group in groups.values():
+            scorer = importlib.import_module(SCORERS[self.scorer])
+            yield from scorer.measure(group, JUDGES[self.judges], VARIANTS[self.variant], self.fps, device)
+
+    def summarise(self, measured: Sequence[Sample], found: Mapping[int, Measurement]) -> dict[str, Tally]:
+        return tallies.summarise(measured, found, VARIANTS[self.variant])
+
+
+def _require(name: str, known: Collection[str], kind: str) -> None:
+    if name not in known:
+        raise InputError(f"There is no {kind} named {name!r}. Choose from: {', '.join(known)}.")

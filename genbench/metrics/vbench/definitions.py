@@ -1,0 +1,81 @@
+"""The dimensions, the two ways in which MLCommons runs VBench, and the choice of judges."""
+
+from dataclasses import dataclass
+
+from genbench.errors import InputError
+from genbench.records import Sample
+
+SUBJECT = "subject_consistency"
+BACKGROUND = "background_consistency"
+SMOOTHNESS = "motion_smoothness"
+DYNAMIC = "dynamic_degree"
+STYLE = "appearance_style"
+SCENE = "scene"
+DIMENSIONS = (SUBJECT, BACKGROUND, SMOOTHNESS, DYNAMIC, STYLE, SCENE)
+WITHOUT_ANNOTATIONS = (SUBJECT, BACKGROUND, SMOOTHNESS, DYNAMIC)
+
+NETWORKS = {
+    SUBJECT: "dino",
+    BACKGROUND: "clip",
+    SMOOTHNESS: "amt",
+    DYNAMIC: "raft",
+    STYLE: "clip",
+    SCENE: "tag2text",
+}
+
+
+@dataclass(frozen=True)
+class Variant:
+    # On several ranks VBench averages one value per video, and for appearance_style that is the last frame's.
+    several_ranks: bool
+    scene_resize: str  # the filter that its video reader has ffmpeg use
+    legacy_beams: bool  # the beam search of transformers 4.33.2, not 4.51.3
+    packages: tuple[str, ...]  # what decides the last two in the official scorer
+
+
+VARIANTS = {
+    "reference": Variant(
+        several_ranks=True,
+        scene_resize="bilinear",
+        legacy_beams=False,
+        packages=("transformers==4.51.3", "tokenizers==0.21.4", "decord==0.6.0"),
+    ),
+    "endpoints": Variant(
+        several_ranks=False,
+        scene_resize="bicubic",
+        legacy_beams=True,
+        packages=("transformers==4.33.2", "decord2==3.4.0"),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Judges:
+    module: str  # offers prepare(network) and load(network, device); imported late, as it needs torch
+    scorers: tuple[str, ...]
+    smallest_side: int  # pixels that motion_smoothness and dynamic_degree need
+
+
+JUDGES = {
+    # Under 128 pixels the last level of AMT's and RAFT's pyramids is one cell wide, and they divide by zero.
+    "mlperf": Judges("genbench.metrics.vbench.published", ("native", "official"), smallest_side=128),
+    "mini": Judges("genbench.metrics.vbench.stand_ins", ("native",), smallest_side=16),
+}
+
+
+def dimensions_of(sample: Sample) -> tuple[str, ...]:
+    """The dimensions that a sample counts towards, in the order of DIMENSIONS."""
+    if not sample.dimensions:
+        return WITHOUT_ANNOTATIONS
+    if unknown := [name for name in sample.dimensions if name not in DIMENSIONS]:
+        raise InputError(
+            f"Prompt {sample.index} is annotated for {unknown[0]!r}, which is not scored here. "
+            f"Choose from: {', '.join(DIMENSIONS)}."
+        )
+    for dimension, field, words in ((STYLE, "style", sample.style), (SCENE, "scene", sample.scene)):
+        if dimension in sample.dimensions and not (words or "").strip():
+            raise InputError(
+                f"Prompt {sample.index} is annotated for {dimension} but has no `{field}`. "
+                "Give it one, or take the dimension away."
+            )
+    return tuple(name for name in DIMENSIONS if name in sample.dimensions)

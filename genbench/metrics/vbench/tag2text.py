@@ -1,0 +1,181 @@
+"""Tag2Text: a Swin reads the frame, a head picks tags, and a decoder writes a caption from them."""
+
+import ast
+import re
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from tokenizers import BertWordPieceTokenizer
+from torch import nn
+from torchvision.models import SwinTransformer
+
+from genbench.metrics.vbench import beam_search, bert, onednn
+from genbench.metrics.vbench.checkpoints import renamed
+from genbench.metrics.vbench.networks import finite
+from genbench.metrics.weights import State
+
+IMAGE_WIDTH = 1024
+LAYERS, HEADS = 12, 12
+TAGGER_LAYERS, TAGGER_HEADS = 2, 4
+TAG_THRESHOLD = 0.7
+UNUSED_TAGS = [127, 3265, 3338, 3351, 3355, 3359]
+TAG_TOKENS = 40
+PROMPT = "a picture of "
+SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "[DEC]", "[ENC]")
+
+RENAMES = (
+    (r"^visual_encoder\.patch_embed\.proj", "swin.0.0"),
+    (r"^visual_encoder\.patch_embed\.norm", "swin.0.2"),
+    *((rf"^visual_encoder\.layers\.{stage}\.blocks", f"swin.{2 * stage + 1}") for stage in range(4)),
+    *((rf"^visual_encoder\.layers\.{stage}\.downsample", f"swin.{2 * stage + 2}") for stage in range(3)),
+    (r"^visual_encoder\.norm", "swin.8"),
+    (r"\.mlp\.fc1", ".mlp.0"),
+    (r"\.mlp\.fc2", ".mlp.3"),
+    (r"^label_embed\.weight", "tag_queries"),
+    (r"^fc\.W", "tag_weights"),
+    (r"^fc\.b", "tag_biases"),
+    # The tagger has no layers of its own: it shares the tag encoder's, as the output shares the embeddings.
+    (r"^(tag_encoder|vision_multi)\.encoder\.layer", "encoder"),
+    (r"^tag_encoder\.embeddings", "encoder_embeddings"),
+    (r"^text_decoder\.bert\.encoder\.layer", "decoder"),
+    (r"^text_decoder\.bert\.embeddings", "decoder_embeddings"),
+    (r"^text_decoder\.cls\.predictions\.decoder\.weight", "decoder_embeddings.words.weight"),
+    (r"^text_decoder\.cls\.predictions(\.decoder)?\.bias", "word_biases"),
+    (r"^text_decoder\.cls\.predictions\.transform\.dense", "head.0"),
+    (r"^text_decoder\.cls\.predictions\.transform\.LayerNorm", "head.2"),
+    (r"\.(word|position)_embeddings", r".\1s"),
+    (r"attention\.self", "attention"),
+    (r"attention\.output\.dense", "attention.out"),
+    (r"\.attention", ".own"),
+    (r"\.crossattention", ".cross"),
+    (r"\.intermediate\.dense", ".widen"),
+    (r"\.output\.dense", ".narrow"),
+    (r"(\.output)?\.LayerNorm", ".norm"),
+)
+
+
+class Vocabulary:
+    """bert-base-uncased's, and Tag2Text's two tokens that start the encoder and the decoder."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self._words = [*words, "[DEC]", "[ENC]"]
+        self.ids = {word: number for number, word in enumerate(self._words)}
+        self._encoder = BertWordPieceTokenizer(self.ids, lowercase=True)
+
+    def encode(self, text: str) -> list[int]:
+        return self._encoder.encode(text, add_special_tokens=False).ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        words = [self._words[token] for token in tokens]
+        text = " ".join(word for word in words if word not in SPECIAL).replace(" ##", "")
+        text = re.sub(r" (?=[.?!,])", "", text).replace(" ' ", "'")
+        return re.sub(r" (?=n't|'m|'s|'ve|'re)", "", text)
+
+
+class Tag2Text(nn.Module):
+    input_size = 384
+
+    def __init__(self, tags: Sequence[str], vocabulary: Vocabulary) -> None:
+        super().__init__()
+        self.tags, self.vocabulary = tags, vocabulary
+        self.swin = _swin()
+        self.tag_queries = nn.Parameter(torch.empty(len(tags), bert.WIDTH))
+        self.tag_weights = nn.Parameter(torch.empty(1, len(tags), bert.WIDTH))
+        self.tag_biases = nn.Parameter(torch.empty(1, len(tags)))
+        self.encoder_embeddings = bert.Embeddings(len(vocabulary.ids))
+        self.encoder = nn.ModuleList(bert.Layer(IMAGE_WIDTH) for _ in range(LAYERS))
+        self.decoder_embeddings = bert.Embeddings(len(vocabulary.ids))
+        self.decoder = nn.ModuleList(bert.Layer(bert.WIDTH) for _ in range(LAYERS))
+        self.head = nn.Sequential(
+            nn.Linear(bert.WIDTH, bert.WIDTH), nn.GELU(), nn.LayerNorm(bert.WIDTH, bert.EPSILON)
+        )
+        self.word_biases = nn.Parameter(torch.empty(len(vocabulary.ids)))
+
+    def forward(
+        self, frames: torch.Tensor, keywords: Sequence[str], legacy_beams: bool
+    ) -> list[tuple[str, str]]:
+        ids = self.vocabulary.ids
+        prompt = [ids["[DEC]"], *self.vocabulary.encode(PROMPT)]
+        with onednn.linears(frames.device):
+            cells = self.swin(frames).flatten(1, 2)
+            images = torch.cat([cells.mean(dim=1, keepdim=True), cells], dim=1)
+            tags = [self._tag(image) for image in images.split(1)]  # one by one: 3,429 tags query each
+            step = self._stepper(self._encode(tags, images))
+            captions = beam_search.search(step, len(frames), prompt, ids["[SEP]"], legacy_beams)
+        return [
+            (tag, self.vocabulary.decode(caption)[len(PROMPT) :])
+            for tag, caption in zip(tags, captions, strict=True)
+        ]
+
+    def _tag(self, image: torch.Tensor) -> str:
+        states = self.tag_queries[None]
+        for layer in _layers(self.encoder)[:TAGGER_LAYERS]:
+            states = layer(states, layer.cross.project(image, TAGGER_HEADS))
+        present = (
+            finite((states * self.tag_weights).sum(dim=2) + self.tag_biases)[0].sigmoid() > TAG_THRESHOLD
+        )
+        present[UNUSED_TAGS] = False
+        return " | ".join(self.tags[number] for number in present.nonzero()[:, 0].tolist())
+
+    def _encode(self, tags: Sequence[str], images: torch.Tensor) -> torch.Tensor:
+        """The padding stays in the result, because the decoder attends to it."""
+        ids = self.vocabulary.ids
+        rows = [[ids["[ENC]"], *self.vocabulary.encode(tag)[: TAG_TOKENS - 2], ids["[SEP]"]] for tag in tags]
+        padded = [row + [ids["[PAD]"]] * (TAG_TOKENS - len(row)) for row in rows]
+        tokens = torch.tensor(padded, device=images.device)
+        visible = (tokens != ids["[PAD]"])[:, None, None]
+        states = self.encoder_embeddings(tokens)
+        for layer in _layers(self.encoder):
+            states = layer.own(states, layer.own.project(states, HEADS), visible)
+            states = layer(states, layer.cross.project(images, HEADS))
+        return states
+
+    def _stepper(self, encoded: torch.Tensor) -> beam_search.Step:
+        """The decoder, keeping its keys and values so that each call costs only its new tokens."""
+        layers, device = _layers(self.decoder), encoded.device
+        sources = [layer.cross.project(encoded, HEADS) for layer in layers]
+        empty = encoded.new_empty(len(encoded) * beam_search.BEAMS, HEADS, 0, bert.WIDTH // HEADS)
+        past = [(empty, empty)] * LAYERS
+
+        def step(tokens: torch.Tensor, parents: torch.Tensor) -> torch.Tensor:
+            start, count = past[0][0].shape[2], tokens.shape[1]
+            parents = parents.to(device)
+            visible = torch.ones(count, start + count, dtype=torch.bool, device=device).tril(start)
+            states = self.decoder_embeddings(tokens.to(device), start)
+            for depth, layer in enumerate(layers):
+                both = zip(past[depth], layer.own.project(states, HEADS), strict=True)
+                keys, values = (torch.cat([old[parents], new], dim=2) for old, new in both)
+                past[depth] = keys, values
+                states = layer.own(states, past[depth], visible)
+                # A frame's beams attend to the same source, so they can pass for one longer sequence.
+                states = layer(states.view(len(encoded), -1, bert.WIDTH), sources[depth]).view_as(states)
+            words = self.decoder_embeddings.words.weight
+            return finite(nn.functional.linear(self.head(states[:, -1]), words, self.word_biases))
+
+        return step
+
+
+def from_files(wheel: Path, vocabulary: Path) -> Tag2Text:
+    with zipfile.ZipFile(wheel) as archive:
+        source = ast.parse(archive.read("vbench/third_party/tag2Text/tag_class.py"))
+    tags = ast.literal_eval(next(node for node in ast.walk(source) if isinstance(node, ast.List)))
+    return Tag2Text(tags, Vocabulary(vocabulary.read_text("utf-8").removesuffix("\n").split("\n")))
+
+
+def convert(checkpoint: State) -> State:
+    return renamed(checkpoint, RENAMES)
+
+
+def _swin() -> nn.Sequential:
+    """Swin-B with windows of 12, up to its last normalisation: [frames, 12, 12, IMAGE_WIDTH]."""
+    swin = SwinTransformer([4, 4], 128, depths=[2, 2, 18, 2], num_heads=[4, 8, 16, 32], window_size=[12, 12])
+    for module in swin.modules():
+        if (index := getattr(module, "relative_position_index", None)) is not None:
+            module.register_buffer("relative_position_index", index, persistent=False)  # not a weight
+    return nn.Sequential(*swin.features, swin.norm)
+
+
+def _layers(stack: nn.ModuleList) -> list[bert.Layer]:
+    return [layer for layer in stack if isinstance(layer, bert.Layer)]

@@ -1,0 +1,1 @@
+"""MLPerf's three benchmarks: their definitions, audits, submissions and published results."""

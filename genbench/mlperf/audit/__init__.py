@@ -1,0 +1,1 @@
+"""MLPerf's compliance tests. docs/mlperf.md gives the rules."""

@@ -1,0 +1,79 @@
+"""Whether timed outputs are the expected ones: bit for bit, or else in quality, as MLPerf's TEST01 allows."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from genbench import derive, progress, stats
+from genbench.errors import BrokenOutput
+from genbench.metrics.fidelity import psnr_db
+from genbench.models.base import Workload
+from genbench.records import Measurement, Tally
+from genbench.result import Finding
+from genbench.store import RunFolder
+
+SCORE_TOLERANCES = {"vbench": 0.01, "word_accuracy": 0.01, "clip": 0.01, "fid": 0.02}  # MLPerf's
+ROUNDING_DB = 30  # between two decoded files: a video encoder makes a small difference a larger one
+SOURCES = {"scored": "those that the run kept", "untimed": "those made one at a time with no clock running"}
+
+
+def compare(
+    name: Literal["scored", "untimed"], workload: Workload, expected: RunFolder, trial: RunFolder
+) -> Finding:
+    kept = expected.kept()
+    lines = [line for line in trial.lines() if line.file and line.index in kept]
+    if not lines:
+        return Finding(name=name, met=False, detail="LoadGen sampled no output to compare.")
+    if not (differing := sum(derive.unlike(line, kept) for line in lines)):
+        detail = f"All {len(lines)} timed outputs compared are bit for bit {SOURCES[name]}."
+        return Finding(name=name, met=True, detail=detail, differing=0)
+    run, indices = expected.run, sorted({line.index for line in lines})
+    scores: dict[str, tuple[float, float]] = {}
+    if not workload.counts_tokens and (
+        run.seeded or run.judging.judges != "mlperf"
+    ):  # scores would say nothing
+        lowest = min(psnr_db(*pair) for pair in _pixels(workload, (expected, trial), indices))
+        met, evidence = (
+            lowest >= ROUNDING_DB,
+            f"the lowest PSNR is {lowest:.1f} dB, where {ROUNDING_DB} is needed",
+        )
+    else:
+        before, now = (_scores(workload, folder, indices) for folder in (expected, trial))
+        scores = {score: (before[score], now[score]) for score in before}
+        met = bool(scores) and all(
+            abs(old - new) <= SCORE_TOLERANCES[score] * abs(new) for score, (old, new) in scores.items()
+        )
+        evidence = "; ".join(
+            f"{score} is {new:.5g} against {old:.5g}, where {SCORE_TOLERANCES[score]:.0%} is allowed"
+            for score, (old, new) in scores.items()
+        )
+    detail = (
+        f"{differing} of {len(lines)} timed outputs differ from {SOURCES[name]}, "
+        f"{'but not' if met else 'and'} in quality: {evidence}."
+        if evidence
+        else f"{differing} of {len(lines)} timed outputs differ from {SOURCES[name]}, and none can be scored."
+    )
+    return Finding(name=name, met=met, detail=detail, differing=differing, scores=scores)
+
+
+def _pixels(workload: Workload, folders: Sequence[RunFolder], indices: Sequence[int]) -> Iterator[list[Any]]:
+    kept = [(folder, folder.kept()) for folder in folders]
+    return ([workload.read(folder.output(lines[index])) for folder, lines in kept] for index in indices)
+
+
+def _scores(workload: Workload, folder: RunFolder, indices: Sequence[int]) -> dict[str, float]:
+    kept, samples = folder.kept(), [folder.samples[index] for index in indices]
+    outputs = [(sample, folder.output(kept[sample.index])) for sample in samples]
+    tallies: dict[str, Tally] = {}
+    for checker in workload.checkers(folder.run.judging):
+        checker.prepare(samples)
+        found: dict[int, Measurement] = {}
+        with progress.task("Scoring the compared outputs", len(samples)) as advance:
+            for index, measurement in checker.measure(outputs, folder.run.settings.device):
+                if isinstance(measurement, BrokenOutput):
+                    raise measurement
+                found[index] = measurement
+                advance(1)
+        tallies |= checker.summarise(samples, found)
+    table = stats.Table(tallies, indices)
+    names = {*table.columns, *(["vbench"] if table.dimensions else [])}
+    return {name: table.score(name) for name in SCORE_TOLERANCES if name in names}

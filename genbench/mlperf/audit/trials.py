@@ -1,0 +1,202 @@
+"""MLPerf's compliance tests, with a finished run's own settings. docs/mlperf.md gives the rules."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from contextlib import closing, suppress
+
+from genbench import derive, gate, machine, progress
+from genbench.drivers.loadgen import Completed
+from genbench.errors import InputError
+from genbench.mlperf.audit import outputs as audit_outputs
+from genbench.mlperf.audit import speed as audit_speed
+from genbench.models.base import Workload
+from genbench.records import Sample, Traffic
+from genbench.result import Audit, AuditName, Finding
+from genbench.run import bench as benches
+from genbench.run import phases, rates, resume
+from genbench.run.bench import Bench
+from genbench.run.plan import now
+from genbench.run.writer import TooManyBroken, Writer
+from genbench.store import SCRATCH, RunFolder
+
+log = logging.getLogger(__name__)
+
+# The values of MLCommons' audit.config files.
+SAMPLING_SEED = 720381539243781796
+SAMPLING_TARGETS = {"video": 50, "image": 128, "speech": 4096}
+REPEATED_PLACE = 3
+PERFORMANCE_MODE = 2
+
+UNTIMED_SAMPLES = 32
+
+
+class _Sampler(Writer):
+    """Saves all that the run saved while it was timed, so that the load is the same; and what LoadGen logs."""
+
+    def _save(self, completed: Completed) -> None:
+        self.keep = completed.logged or self.folder.run.traffic.rules != "mlperf"
+        super()._save(completed)
+
+
+def prepare(folder: RunFolder) -> Workload:
+    """The run's workload, ready to load; or InputError if an audit could say nothing about this run."""
+    run, path = folder.run, folder.path
+    if not run.timed:
+        raise InputError(f"{path} timed nothing, so there is nothing to audit. Name a run that has timings.")
+    if len(run.timed) <= REPEATED_PLACE:
+        raise InputError(f"{path} timed too few samples to audit. Time {REPEATED_PLACE + 1} or more.")
+    if derive.problems(folder):
+        raise InputError(f"{path} has failed already: some outputs are broken. Mend that, and run it again.")
+    lost = any(folder.damage(line) for line in folder.kept().values())
+    if lost or not derive.outputs_are_made(folder, folder.history()):
+        raise InputError(f"{path} is unfinished or has lost outputs. Run `genbench resume` on it first.")
+    then, here = run.machine, machine.describe()
+    cards = [", ".join(card.name for card in one.accelerators) or "no accelerator" for one in (then, here)]
+    if not run.settings.endpoint and (then.cpu, cards[0]) != (here.cpu, cards[1]):
+        raise InputError(
+            f"{path} was timed on {then.cpu} with {cards[0]}, and this is {here.cpu} with {cards[1]}. "
+            "Audit it on the machine that ran it."
+        )
+    try:
+        return resume.prepare(folder)
+    except InputError as error:
+        raise InputError(str(error).replace("Cannot resume", "Cannot audit")) from error
+
+
+def execute(
+    folder: RunFolder, workload: Workload, tests: Sequence[AuditName], timeout_s: float | None
+) -> None:
+    """A test's folder replaces that of an earlier audit only when it is whole."""
+    _announce(folder, tests)
+    trials = {test: folder.part("audit", f".{test}{SCRATCH}") for test in tests}
+    for trial in trials.values():
+        shutil.rmtree(trial.path, ignore_errors=True)
+    made: list[AuditName] = []
+    try:
+        with benches.started(workload, timeout_s) as bench:
+            _check_server(folder, bench)
+            bench.warm_up(list(folder.samples.values()))
+            for test, trial in trials.items():
+                trial.path.mkdir(parents=True)
+                with suppress(TooManyBroken):
+                    (_test01 if test == "TEST01" else _test04)(folder, trial, bench)
+                made.append(test)
+    finally:  # the judges may need the model's memory; and a test that finished is kept if the next is stopped
+        for test in made:
+            _conclude(test, folder, trials[test], workload)
+        for trial in trials.values():
+            shutil.rmtree(trial.path, ignore_errors=True)
+
+
+def _check_server(folder: RunFolder, bench: Bench) -> None:
+    then, found = derive.timed_startup(folder.history())[0].server, bench.startup.server
+    for name in sorted(then.keys() | found.keys()):
+        if then.get(name) != found.get(name):
+            raise InputError(
+                f"Cannot audit {folder.path}: the server's {name} was {then.get(name, 'absent')} and is now "
+                f"{found.get(name, 'absent')}. Start it as it was."
+            )
+
+
+def _has_accuracy_run(folder: RunFolder) -> bool:
+    return folder.run.traffic.rules == "mlperf" and bool(folder.run.scored)
+
+
+def _announce(folder: RunFolder, tests: Sequence[AuditName]) -> None:
+    figures = derive.performance(folder)
+    seconds = len(tests) * (figures.duration_s or 0)
+    if "TEST01" in tests and not _has_accuracy_run(folder):
+        seconds += min(UNTIMED_SAMPLES, len(folder.run.timed)) / (figures.samples_per_s or 1)
+    log.info("%s will take about %s once the model is loaded.", " and ".join(tests), rates.in_words(seconds))
+
+
+def _timed(
+    test: AuditName, folder: RunFolder, trial: RunFolder, bench: Bench, pool: list[Sample], **config: int
+) -> None:
+    traffic, rate, logs = folder.run.traffic, rates.of_timing(folder), trial.logs("performance")
+    with (
+        progress.task(test, bench.expected_samples(len(pool), traffic, rate)) as advance,
+        closing(_Sampler(trial, bench.workload, advance, 0, begin=bench.system.begin_timing)) as writer,
+    ):
+        try:
+            bench.test(pool, traffic, logs, writer, rate=rate, audit={"mode": PERFORMANCE_MODE} | config)
+        except TooManyBroken:
+            bench.system.end_timing()
+            raise
+        bench.system.end_timing()
+    writer.check()
+
+
+def _test01(folder: RunFolder, trial: RunFolder, bench: Bench) -> None:
+    pool, target = phases.timed_pool(folder), SAMPLING_TARGETS[folder.run.settings.workload]
+    _timed(
+        "TEST01",
+        folder,
+        trial,
+        bench,
+        pool,
+        accuracy_log_rng_seed=SAMPLING_SEED,
+        accuracy_log_sampling_target=target,
+    )
+    if _has_accuracy_run(folder):
+        return
+    # This run scored its timed outputs, so nothing yet shows what the system makes when it is not timed.
+    kept, untimed = trial.kept(), trial.part("untimed")
+    samples = [sample for sample in pool if sample.index in kept][:UNTIMED_SAMPLES]
+    untimed.path.mkdir()
+    with (
+        progress.task("Making outputs untimed", len(samples)) as advance,
+        closing(Writer(untimed, bench.workload, advance)) as writer,
+    ):
+        bench.test(
+            samples, Traffic(scenario="single-stream"), untimed.logs("accuracy"), writer, accuracy=True
+        )
+    writer.check()
+
+
+def _test04(folder: RunFolder, trial: RunFolder, bench: Bench) -> None:
+    pool = phases.timed_pool(folder)
+    if "TEST04" not in audit_speed.REQUIRED[folder.run.settings.workload]:
+        # MLPerf exempts work that varies with the sample. Only a cache can make the longest one quicker.
+        lines = derive.timed_lines(folder, folder.history())
+        longest = max(lines, key=lambda line: (line.tokens or 0, folder.samples[line.index].seconds or 0))
+        pool = [folder.samples[longest.index]] * len(pool)
+    same = {
+        "performance_issue_unique": 0,
+        "performance_issue_same": 1,
+        "performance_issue_same_index": REPEATED_PLACE,
+    }
+    _timed("TEST04", folder, trial, bench, pool, **same)
+
+
+def _conclude(test: AuditName, folder: RunFolder, trial: RunFolder, workload: Workload) -> None:
+    untimed = trial.part("untimed")
+    if broken := derive.problems(trial) + derive.problems(untimed):
+        findings = [Finding(name="sound", met=False, detail=gate.outputs(broken).detail)]
+    else:
+        findings = _output_findings(folder, trial, workload) if test == "TEST01" else []
+        findings += audit_speed.findings(test, folder, trial)
+        if not any(finding.differing for finding in findings):  # copies of what the run folder has
+            for part in (trial, untimed):
+                shutil.rmtree(part.outputs, ignore_errors=True)
+    timing_sha256 = str(folder.history().timings[-1].loadgen_sha256)
+    trial.save("audit.json", Audit(test=test, created=now(), timing_sha256=timing_sha256, findings=findings))
+    shutil.rmtree(place := folder.part("audit", test).path, ignore_errors=True)
+    trial.path.rename(place)
+
+
+def _output_findings(folder: RunFolder, trial: RunFolder, workload: Workload) -> list[Finding]:
+    kept = folder.kept()
+    found = [audit_outputs.compare("scored", workload, folder, trial)] if kept else []
+    if not _has_accuracy_run(folder):
+        return [*found, audit_outputs.compare("untimed", workload, trial.part("untimed"), trial)]
+    timed = derive.timed_lines(folder, folder.history())
+    differing = sum(derive.unlike(line, kept) for line in timed)
+    if found[0].differing == 0 and 2 * differing > len(timed):
+        detail = (
+            f"The system repeats itself exactly, yet {differing} of the {len(timed)} outputs that the run timed "
+            "differ from those that it scored."
+        )
+        found.append(Finding(name="run", met=False, detail=detail))
+    return found

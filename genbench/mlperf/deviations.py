@@ -1,0 +1,86 @@
+"""Each way in which a run differs from MLPerf's definition of its workload."""
+
+from collections.abc import Sequence
+
+from genbench import profiles
+from genbench.models.base import Workload
+from genbench.records import Deviation, Inputs, Judging, Sample, Settings, Traffic
+from genbench.systems.endpoint import dialects
+from genbench.systems.endpoint.discovery import Card
+
+MLPERF_SCENARIOS = {
+    "video": ("single-stream", "offline"),
+    "image": ("single-stream", "offline", "server"),
+    "speech": ("offline",),
+}
+WINDOW_S = 30
+
+
+def of_task(
+    settings: Settings, is_reference_model: bool, inputs: Inputs, judging: Judging, samples: Sequence[Sample]
+) -> list[Deviation]:
+    """What is computed. Each of these puts a run in the open division."""
+    reference = profiles.load(settings.workload, "reference")
+    found = []
+    if not is_reference_model:
+        model = settings.model or f"{settings.architecture} with seeded weights"
+        found.append(f"model: {model}, not {reference.model}")
+    if inputs.official != reference.inputs:
+        found.append(f"inputs: {inputs.name} ({inputs.size} samples), not MLPerf's {reference.inputs} set")
+    if judging.judges != reference.judges:
+        found.append(f"judges: the {judging.judges} stand-ins, not MLPerf's")
+    ours, theirs = settings.generation.model_dump(), reference.generation.model_dump()
+    for name, value in ours.items():
+        if value != theirs[name]:
+            plain = name == "negative_prompt"
+            found.append(f"{name}: not MLPerf's" if plain else f"{name}: {value}, not {theirs[name]}")
+    if settings.latent != reference.latent:
+        found.append(f"latent: {settings.latent}, not MLPerf's")
+    if settings.step_cache:
+        found.append(f"step caching: threshold {settings.step_cache:g}")
+    if long := sum((sample.seconds or 0) > WINDOW_S for sample in samples):
+        found.append(f"long audio: {long} clips of over {WINDOW_S} s are transcribed in windows")
+    return [Deviation(text=text) for text in found]
+
+
+def of_method(workload: Workload, traffic: Traffic, timed: int) -> list[Deviation]:
+    """How it is computed and timed."""
+    settings, allowed, barred = workload.settings, [], []
+    if not settings.endpoint and settings.dtype not in workload.reference_dtypes:
+        allowed.append(f"dtype: {settings.dtype}, not {' or '.join(workload.reference_dtypes)}")
+    if settings.engine != "reference":
+        allowed.append(f"engine: {settings.engine}")
+    if settings.offload != "none":
+        allowed.append(f"offload: {settings.offload}, to host memory")
+    if settings.ranks > 1:
+        allowed.append(f"ranks: {settings.ranks} share each sample")
+    if timed and traffic.rules != "mlperf":
+        allowed.append(f"timing: {timed} distinct samples, not LoadGen's official 600 s (--rules mlperf)")
+    if timed and traffic.scenario not in MLPERF_SCENARIOS[settings.workload]:
+        barred.append(f"scenario: MLPerf has no {traffic.scenario} for {settings.workload}")
+    official_bound = profiles.load(settings.workload, "reference").latency_bound_s
+    if traffic.latency_bound_s and official_bound and traffic.latency_bound_s != official_bound:
+        barred.append(f"latency bound: {traffic.latency_bound_s:g} s, not {official_bound:g}")
+    return [Deviation(text=text) for text in barred] + [Deviation(text=text, closed=True) for text in allowed]
+
+
+def of_server(settings: Settings, card: Card | None, traffic: Traffic) -> list[Deviation]:
+    """How an endpoint is timed, and what it cannot be shown to honour."""
+    route, wanted = dialects.route(settings.dialect, settings.workload), dialects.wire_settings(settings)
+    rule = "endpoint: timed through a server, from the request to the last byte"
+    rule += f", polling every {settings.poll_s:g} s" if route.job else ""
+    rule += f", {settings.batch_size} requests at once" if traffic.scenario == "offline" else ""
+    allowed, barred = [rule], []
+    if card is None:
+        barred.append("served model: unknown, as the server lists none")
+    if "seed" in wanted and (card is None or card.latent != settings.latent):
+        barred.append(f"latent: cannot be sent, so the server makes its own from seed {wanted['seed']}")
+    if unsent := [name for name in route.lacks if wanted.get(name)]:
+        barred.append(f"not sent, as {settings.dialect} has no field for it: {', '.join(unsent)}")
+    unseen = [name for name in wanted if name not in (*route.lacks, "size", "num_frames", "fps")]
+    if card and card.settings is not None:
+        unseen = []  # it has stated each of them
+    allowed.append(f"taken on the server's word: {', '.join(['the weights', 'their dtype', *unseen])}")
+    if settings.workload == "speech":
+        allowed.append("tokens: counted by tokenising the transcripts again")
+    return [Deviation(text=text) for text in barred] + [Deviation(text=text, closed=True) for text in allowed]

@@ -1,0 +1,142 @@
+"""Whether a run may be submitted, and in which division."""
+
+import hashlib
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NoReturn
+
+from genbench import derive, loadgen_log, profiles
+from genbench.errors import InputError
+from genbench.mlperf.audit.speed import REQUIRED
+from genbench.names import LOADGEN_SCENARIOS
+from genbench.report.verify import verify
+from genbench.result import Result
+from genbench.store import RunFolder
+
+Division = Literal["closed", "open"]
+
+ROUND = "v6.1"  # the one whose seeds the pinned LoadGen has
+BENCHMARKS = {"video": "wan-2.2-t2v-a14b", "image": "stable-diffusion-xl", "speech": "whisper"}
+REPORTED_SCORES = {"video": ("vbench",), "image": ("clip", "fid"), "speech": ("wer", "word_accuracy")}
+LONGEST_NAME = 64
+
+
+def safe_name(text: str) -> str:
+    """A file name on any system, and a plain word in a shell or a CSV file."""
+    name = re.sub(r"[^A-Za-z0-9.-]+", "_", text).strip("._-")[:LONGEST_NAME].rstrip("._-")
+    if not name or re.fullmatch(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", name, re.IGNORECASE):
+        return f"name_{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+    return name
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: RunFolder
+    result: Result
+    division: Division
+
+    @property
+    def dry_run(self) -> bool:
+        return self.folder.run.settings.model is None
+
+    @property
+    def benchmark(self) -> str:
+        return BENCHMARKS[self.result.workload]
+
+    @property
+    def scenario(self) -> str:
+        return LOADGEN_SCENARIOS[self.result.scenario]
+
+    @property
+    def model(self) -> str:
+        """Its folder's name. Only MLPerf's own model goes under the benchmark's."""
+        settings = self.folder.run.settings
+        if self.dry_run:
+            return f"{safe_name(str(settings.architecture))}-seeded-dry-run"
+        if not any(text.startswith("model:") for text in self.result.deviations):
+            return self.benchmark
+        return f"{self.benchmark}-as-{safe_name(Path(str(settings.model)).name)}"
+
+    def caveats(self) -> Iterator[str]:
+        """What MLCommons would object to, though the tree can be written."""
+        run = self.folder.run
+        if self.dry_run:
+            yield "has seeded weights, so it is marked as a dry run and must not be submitted"
+        if not run.scored:
+            yield "has no accuracy run, without which the submission checker stops"
+        if run.inputs.official is None:
+            yield f"ran on {run.inputs.name}, and even the open division demands MLPerf's own set"
+        if run.scored and run.judging.judges != "mlperf":
+            yield "was scored by stand-in judges, whose scores say nothing about quality"
+
+
+def admit(path: Path, wanted: Division | None) -> Entry:
+    """The run as an entry; or InputError, which says why it cannot be one."""
+
+    def refuse(why: str) -> NoReturn:
+        raise InputError(f"Cannot export {path}: {why}")
+
+    if mismatches := verify(path).mismatches:
+        refuse(f"it does not verify. {mismatches[0]} `genbench verify` lists all that does not match.")
+    result = derive.result(folder := RunFolder(path))
+    if why := next(_faults(folder, result), None):
+        refuse(why)
+    barred = [one.text for one in derive.deviations(folder.run, folder.scores()) if not one.closed]
+    if not barred and folder.run.target != profiles.load(result.workload, "reference").target:
+        barred.append("target: not MLPerf's threshold")
+    if wanted == "closed" and barred:
+        refuse(f"the closed division does not allow {'; '.join(barred)}. Leave out --division.")
+    division = wanted or ("open" if barred else "closed")
+    if division == "closed" and (lacks := list(_closed_needs(folder, result))):
+        refuse(f"the closed division needs {', and '.join(lacks)}. Or export it with --division open.")
+    return Entry(folder, result, division)
+
+
+def _faults(folder: RunFolder, result: Result) -> Iterator[str]:
+    run, attempts, name = folder.run, folder.history().attempts, shlex.quote(str(folder.path))
+    again = "Run it again with --rules mlperf"
+    if result.verdict == "fail":
+        yield f"it failed. {' '.join(result.reasons)}"
+    if not run.timed:
+        yield f"it timed nothing. {again}."
+    if run.traffic.rules != "mlperf":
+        yield f"it is too short: it timed {len(run.timed)} samples, and MLPerf asks for 600 s. {again}."
+    if result.verdict == "incomplete":
+        yield f"it is incomplete. {' '.join(result.reasons)} {again}, without a stop."
+    if sum(attempt.startup is not None for attempt in attempts) > 1:  # scoring again loads no model
+        yield f"it was resumed, and MLPerf takes only the logs of an unbroken run. {again}."
+    log = loadgen_log.read(folder.logs("performance"))
+    if (least_s := log["effective_min_duration_ms"] / 1000) < derive.OFFICIAL_DURATION_S:
+        yield f"it is too short: LoadGen was set to {least_s:g} s, and MLPerf asks for 600. {again}."
+    if fault := loadgen_log.why_invalid(log):
+        yield f"LoadGen calls it invalid: {fault}. {again}."
+    for part in ("performance", "accuracy") if run.scored else ("performance",):
+        for error in loadgen_log.errors(folder.logs(part)):
+            yield f"LoadGen logged an error in the {part} run: {error}"
+    if (
+        result.workload == "speech"
+        and result.scenario == "offline"
+        and not log.get("result_tokens_per_second")
+    ):
+        yield "MLPerf's figure for speech is tokens per second, and this system gave no token counts."
+    if not run.scored and not run.seeded:
+        yield f"it has no accuracy run. {again}, and without --mode performance."
+    if run.scored and result.accuracy.samples is None:
+        yield f"it has not been scored. Run `genbench score {name}`."
+    for score in REPORTED_SCORES[result.workload] if run.scored else ():
+        if score not in (result.accuracy.scores or {}):
+            yield f"its inputs gave no {score} score, which a submission must report. Use MLPerf's set."
+    for test, audit in folder.audits().items():
+        if not audit.passed:
+            yield f"it failed {test}. {next(one.detail for one in audit.findings if not one.met)}"
+
+
+def _closed_needs(folder: RunFolder, result: Result) -> Iterator[str]:
+    name = shlex.quote(str(folder.path))
+    if result.workload == "video" and (result.accuracy.judges or {}).get("scorer") != "official":
+        yield f"the official VBench scorer (`genbench score {name} --scorer official`)"
+    if tests := [test for test in REQUIRED[result.workload] if test not in result.audits]:
+        yield f"{' and '.join(tests)} (`genbench audit {name}`)"

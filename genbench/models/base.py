@@ -1,0 +1,172 @@
+"""What every workload and engine offers."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+import torch
+
+from genbench import machine
+from genbench.inputs import InputSet
+from genbench.metrics.base import Checker
+from genbench.models import files as models
+from genbench.names import Dtype
+from genbench.records import AssetRecord, Judging, Sample, Settings, Work
+
+# fp8 quantises the linear layers of a model that is loaded, and otherwise run, in bf16.
+TORCH_DTYPES: dict[Dtype, torch.dtype] = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp8": torch.bfloat16,
+}
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    group: Any = None  # the torch.distributed group whose processes share each sample; None: this one alone
+
+
+@dataclass(frozen=True, eq=False)  # compared by identity: one sample may be asked for twice at once
+class Request:
+    """A sample in host memory, after the preparation that MLPerf leaves untimed."""
+
+    sample: Sample
+    audio: tuple[np.ndarray, ...] = ()  # 16-bit, 16 kHz, in windows of at most 30 s
+
+
+@dataclass(frozen=True)
+class Output:
+    """One result in host memory: uint8 RGB pixels, text, or a file as a server encoded it."""
+
+    data: np.ndarray | str | bytes | None
+    problem: str | None = None  # what the system itself saw go wrong, such as NaN before the cast to uint8
+    tokens: int | None = None
+    stages_s: dict[str, float] = field(default_factory=dict)  # this sample's share of its batch's time
+    work: Work = field(default_factory=Work)
+
+    def raw(self) -> np.ndarray:
+        """The same bytes, flat, and not copied where that can be avoided."""
+        if isinstance(self.data, np.ndarray):
+            return np.ascontiguousarray(self.data).reshape(-1)
+        return np.frombuffer(self.data.encode() if isinstance(self.data, str) else self.data or b"", np.uint8)
+
+
+# Given the number of requests still running, the waiting ones that may start now. It never blocks.
+Take = Callable[[int], Sequence[Request]]
+
+
+class Engine(Protocol):
+    optimisations: list[str]  # those that are really active
+    left_out: list[str]  # those that are not, each with its reason
+
+    def run(self, take: Take) -> Iterator[tuple[Request, Output]]:
+        """Yield each request's output once it is in host memory, until nothing runs and nothing waits."""
+
+
+class BatchEngine(ABC):
+    """An engine that finishes one batch before it takes the next."""
+
+    def __init__(self) -> None:
+        self.optimisations: list[str] = []
+        self.left_out: list[str] = []
+
+    @abstractmethod
+    def generate(self, batch: Sequence[Request]) -> list[Output]: ...
+
+    def run(self, take: Take) -> Iterator[tuple[Request, Output]]:
+        while batch := take(0):
+            yield from zip(batch, self.generate(batch), strict=True)
+
+
+class Stopwatch:
+    """Seconds by stage, with the device drained before every reading."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.seconds: dict[str, float] = {}
+
+    def now(self) -> float:
+        machine.synchronise(self.device)
+        return time.perf_counter()
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        start = self.now()
+        yield
+        self.seconds[name] = self.seconds.get(name, 0) + self.now() - start
+
+    def collect(self, samples: int) -> dict[str, float]:
+        """Each sample's share of the time since the last call."""
+        seconds, self.seconds = self.seconds, {}
+        return {name: total / samples for name, total in seconds.items()}
+
+
+class Workload(ABC):
+    loadgen_name: ClassVar[str]
+    suffix: ClassVar[str]  # of a saved output
+    reference_dtypes: ClassVar[tuple[Dtype, ...]]  # those that MLPerf's reference runs in
+    required: ClassVar[tuple[str, ...]]  # the fields of Generation that a profile must set
+    counts_tokens: ClassVar[bool] = False
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.generation = settings.generation
+
+    @cached_property
+    def model(self) -> models.Model:
+        """The weights on this machine, downloaded or built if need be."""
+        return models.obtain(self.settings, self.model_files())
+
+    @abstractmethod
+    def model_files(self) -> models.Files: ...
+
+    @abstractmethod
+    def inputs(self, source: str, pack: bool = False) -> InputSet: ...
+
+    def check(self) -> None:  # noqa: B027
+        """Refuse settings that this machine cannot run, before anything is downloaded."""
+
+    def prepare(self) -> dict[str, AssetRecord]:
+        """Fetch and check all that `load` will need, or raise InputError."""
+        return {"model": self.model.record}
+
+    def remarks(self, samples: Sequence[Sample]) -> list[str]:
+        """Warnings about how the model will treat these samples."""
+        return []
+
+    def request(self, sample: Sample) -> Request:
+        return Request(sample)
+
+    @abstractmethod
+    def load(self, placement: Placement) -> Engine: ...
+
+    def stock(self, samples: Sequence[Sample]) -> Iterator[np.ndarray]:
+        """The pixels that the library's own pipeline makes in fp32 on the CPU, with none of our engines."""
+        raise NotImplementedError(f"{self.settings.workload} has no fidelity check")
+
+    @abstractmethod
+    def output_bytes(self) -> int:
+        """A generous size for one saved output."""
+
+    @abstractmethod
+    def save(self, data: Any, path: Path) -> None:
+        """Encode an engine's output."""
+
+    @abstractmethod
+    def read(self, path: Path) -> Any:
+        """Decode a saved output, or raise BrokenOutput."""
+
+    @abstractmethod
+    def inspect(self, sample: Sample, data: Any) -> str | None:
+        """What is wrong with an output, if anything."""
+
+    @abstractmethod
+    def checkers(self, judging: Judging) -> list[Checker]: ...

@@ -1,0 +1,47 @@
+"""Self-attention on oneDNN's matrix products. PyTorch's runs on MKL's, which leave most of an AMD core idle.
+
+Scores must not be rounded to bf16 before they are exponentiated, and oneDNN hands back nothing wider than its
+inputs. But it can apply a sigmoid first, in fp32, and far below zero a sigmoid is an exponential: their ratio
+is 1 - sigmoid. A softmax ignores a shift, so the scores are moved down there, and the sums show whether they
+all arrived. A head whose scores spread too far for that goes to PyTorch.
+"""
+
+from itertools import product
+
+import torch
+from torch import Tensor, nn
+
+from genbench.models.diffusion.fast import packed
+
+SHIFT = -64.0  # of each query's mean score. Its largest weight then stays 1e10 times above underflow
+SCORES_AT_ONCE = 2_000_000  # for each thread; few enough to stay in the cache
+LEAST_QUERIES = 192  # at once; with fewer, reading the keys takes longer than multiplying by them
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Each is (batch, tokens, heads, channels), in fp32 or bf16."""
+    result = query.new_empty(query.shape)
+    for sample, head in product(range(len(query)), range(query.shape[2])):
+        parts = [whole[sample, :, head] for whole in (query, key, value)]
+        if not _one_head(result[sample, :, head], *parts):
+            queries, keys, values = (part[None, None] for part in parts)
+            result[sample, :, head] = nn.functional.scaled_dot_product_attention(queries, keys, values)[0, 0]
+    return result
+
+
+def _one_head(result: Tensor, query: Tensor, key: Tensor, value: Tensor) -> bool:
+    wide = key.float()
+    key = (wide - wide.mean(0)).mul_(key.shape[1] ** -0.5).to(key.dtype)  # each query's mean score is now 0
+    value, shift = value.T.contiguous(), key.new_full((len(key),), SHIFT)
+    most = torch.finfo(query.dtype).eps / 2  # no weight is then further than this from its exponential
+    size = max(LEAST_QUERIES, SCORES_AT_ONCE * torch.get_num_threads() // len(key))
+    if len(query) > size:  # for one use, laying them out costs more than it saves
+        key, value = packed.lay_out(key), packed.lay_out(value)
+    for queries, rows in zip(query.contiguous().split(size), result.split(size), strict=True):
+        weights = packed.linear(queries, key, shift, "sigmoid")
+        totals = weights.sum(1, keepdim=True)
+        if not totals.max() < most:
+            return False
+        torch.div(packed.linear(weights, value), totals, out=rows)
+        del weights  # so that the next piece takes its memory
+    return True

@@ -1,0 +1,115 @@
+"""What the rewritten blocks of one pipeline share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any, TypeVar
+
+import torch
+from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_attention_fn
+from torch import Tensor, nn
+
+from genbench.models.diffusion.fast import cpu_attention
+
+T = TypeVar("T")
+
+
+@dataclass
+class Kernels:
+    keeps_text: bool = False
+    piece_rows: int | None = None  # tokens, over the whole batch, that pass through the layers together
+    backend: AttentionBackendName | None = None  # of self-attention
+    onednn_attention: bool = False
+    compiles: bool = False
+    batch_varies: bool = False
+    _compiled: dict[Callable[..., Any], Callable[..., Any]] = field(default_factory=dict)
+    _texts: dict[tuple[nn.Module, int, torch.Size], tuple[Tensor, Any]] = field(default_factory=dict)
+
+    def of_text(self, owner: nn.Module, text: Tensor, make: Callable[[Tensor], T]) -> T:
+        """Made once for the text at this address. An equal prompt arrives at another, and gains nothing."""
+        if not self.keeps_text:
+            return make(text)
+        key = (owner, text.data_ptr(), text.shape)
+        if key not in self._texts:
+            self._texts[key] = (text, make(text))  # holding the tensor keeps its memory from being reused
+        return self._texts[key][1]
+
+    def forget(self) -> None:
+        self._texts.clear()
+
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """A function of a module and of batches, compiled if that is on. Like modules share one graph."""
+        if not self.compiles:
+            return function(*arguments)
+        if function not in self._compiled:
+            self._compiled[function] = torch.compile(function, fullgraph=True, dynamic=False)
+        if self.batch_varies:
+            for argument in arguments:
+                if isinstance(argument, Tensor) and len(argument) > 1:
+                    torch._dynamo.maybe_mark_dynamic(argument, 0)
+        return self._compiled[function](*arguments)
+
+    def attend(self, attention: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Self-attention, from (batch, tokens, heads, channels) to (batch, tokens, width)."""
+        if self.onednn_attention:
+            return cpu_attention.attend(query, key, value).flatten(2)
+        shared = getattr(attention.processor, "_parallel_config", None)  # set when ranks split the sequence
+        return dispatch_attention_fn(query, key, value, backend=self.backend, parallel_config=shared).flatten(
+            2
+        )
+
+    def by_pieces(self, function: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> Sequence[Tensor]:
+        """A function that treats each token alone, applied to a few at a time.
+
+        Its temporaries then stay in the cache, and are small enough for malloc to reuse: large ones come fresh
+        from the kernel, page by page, which costs a tenth of a block's time.
+        """
+        count, tokens = tensors[0].shape[:2]
+        size = max(1, self.piece_rows // count) if self.piece_rows else tokens
+        if size >= tokens:
+            return function(*tensors)
+        results: list[Tensor] = []
+        for start in range(0, tokens, size):
+            piece = slice(start, start + size)
+            parts = function(*(whole[:, piece] if whole.shape[1] > 1 else whole for whole in tensors))
+            results = results or [_room(part, tokens) for part in parts]
+            for result, part in zip(results, parts, strict=True):
+                result[:, piece] = part
+        return results
+
+
+def _room(part: Tensor, tokens: int) -> Tensor:
+    """For all the tokens. Attention is quicker when each head's lie together."""
+    if part.ndim == 4:
+        return part.new_empty(len(part), part.shape[2], tokens, part.shape[3]).transpose(1, 2)
+    return part.new_empty(len(part), tokens, part.shape[2])
+
+
+def replace_forward(module: Any, function: Callable[..., Any], *first: Any) -> None:
+    """The module keeps its class and signature, by which diffusers' and accelerate's hooks know it."""
+
+    @wraps(module.forward)
+    def forward(*arguments: Any, **keywords: Any) -> Any:
+        return function(*first, module, *arguments, **keywords)
+
+    module.forward = forward
+
+
+def fuse_qkv(attention: Any) -> None:
+    attention.fuse_projections()
+    del attention.to_q, attention.to_k, attention.to_v  # diffusers would keep both copies
+
+
+def project_qkv(attention: Any, states: Tensor) -> Sequence[Tensor]:
+    if attention.fused_projections:
+        return attention.to_qkv(states).chunk(3, dim=-1)
+    return attention.to_q(states), attention.to_k(states), attention.to_v(states)
+
+
+def split_heads(attention: Any, states: Tensor) -> Tensor:
+    return states.unflatten(2, (attention.heads, -1))
+
+
+def attend_to_text(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:
+    query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+    return nn.functional.scaled_dot_product_attention(query, key, value, bias).transpose(1, 2).flatten(2)

@@ -1,0 +1,132 @@
+"""Text to video with Wan, through diffusers."""
+
+import math
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from genbench import media
+from genbench.errors import BrokenOutput, InputError
+from genbench.metrics.base import Checker
+from genbench.metrics.vbench import VBenchChecker
+from genbench.models.diffusion.family import Diffusion, latent_file
+from genbench.records import AssetRecord, Judging
+
+TRAIN_TIMESTEPS = 1000
+
+
+def reference_sigmas(steps: int) -> np.ndarray:
+    """The grid, before the shift, of diffusers 0.35.2, which MLPerf pins.
+
+    Later versions run from 1 towards 0.001 instead, which hands a seventh step to the high-noise expert.
+    """
+    return (1 - np.linspace(1, 1 / TRAIN_TIMESTEPS, steps + 1))[:0:-1].copy()
+
+
+class Video(Diffusion):
+    loadgen_name = "wan-2.2-t2v-a14b"
+    suffix = ".mp4"
+    reference_dtypes = ("bf16",)
+    required = ("width", "height", "frames", "fps", "steps", "guidance", "flow_shift", "text_tokens")
+    pipeline_name = "WanPipeline"
+    networks: ClassVar = {
+        "text_encoder": "transformers:UMT5EncoderModel",
+        "transformer": "diffusers:WanTransformer3DModel",
+        "transformer_2": "diffusers:WanTransformer3DModel",
+        "vae": "diffusers:AutoencoderKLWan",
+    }
+    denoisers = ("transformer", "transformer_2")
+    optional = ("transformer_2",)
+    tokenizers = ("tokenizer",)
+
+    def shape(self) -> tuple[int, ...]:
+        return (self.generation.frames or 0, self.generation.height or 0, self.generation.width or 0, 3)
+
+    def latent_shape(self) -> tuple[int, ...]:
+        vae = self.model.config("vae/config.json")
+        time, space = vae.get("scale_factor_temporal") or 4, vae.get("scale_factor_spatial") or 8
+        frames, height, width, _ = self.shape()
+        if frames % time != 1 or height % (2 * space) or width % (2 * space):
+            raise InputError(
+                f"This model cannot make {frames} frames of {width} x {height}. In the profile, make the sides "
+                f"multiples of {2 * space}, and the frames one more than a multiple of {time}."
+            )
+        return (1, vae.get("z_dim", 16), frames // time + 1, height // space, width // space)
+
+    def prepare(self) -> dict[str, AssetRecord]:
+        if self.settings.latent == "wan-latent":
+            latent_file(self.settings.latent)  # a small download that may fail goes before the large one
+        expert = self.model.config("model_index.json").get("transformer_2") or [None]
+        if expert[0] and not self.model.weights("transformer_2"):
+            raise InputError(f"{self.model.folder} lacks its second expert, transformer_2. Fetch it again.")
+        if expert[0] and self.generation.boundary_ratio is None:
+            raise InputError("This model has two experts. Set generation.boundary_ratio in the profile.")
+        self._check_ranks()
+        return super().prepare()
+
+    def _check_ranks(self) -> None:
+        if (ulysses := self.settings.split()[1]) == 1:
+            return
+        config = self.model.config("transformer/config.json")
+        heads, tokens = (
+            config.get("num_attention_heads", 40),
+            math.prod(self.latent_shape()[2:]) // math.prod(config.get("patch_size", (1, 2, 2))),
+        )
+        if heads % ulysses or tokens % ulysses:
+            raise InputError(
+                f"{ulysses} ranks cannot evenly share {heads} attention heads and {tokens} tokens. Change --ranks."
+            )
+
+    def network_dtype(self, name: str, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if name == "vae" else dtype
+
+    def assemble(self, parts: dict[str, Any]) -> Any:
+        from diffusers import UniPCMultistepScheduler, WanPipeline
+
+        config = self.model.config("scheduler/scheduler_config.json")
+        scheduler = UniPCMultistepScheduler.from_config(config, flow_shift=self.generation.flow_shift)
+        set_timesteps = scheduler.set_timesteps
+        scheduler.set_timesteps = lambda steps, device=None: set_timesteps(
+            steps, device, sigmas=reference_sigmas(steps)
+        )
+        return WanPipeline(
+            **parts,
+            scheduler=scheduler,
+            boundary_ratio=self.generation.boundary_ratio if "transformer_2" in parts else None,
+            expand_timesteps=self.model.config("model_index.json").get("expand_timesteps", False),
+        )
+
+    def arguments(self, pipeline: Any, texts: list[str], latent: torch.Tensor) -> dict[str, Any]:
+        wanted = self.generation
+        return {
+            "prompt": texts,
+            "negative_prompt": wanted.negative_prompt,
+            "width": wanted.width,
+            "height": wanted.height,
+            "num_frames": wanted.frames,
+            "num_inference_steps": wanted.steps,
+            "guidance_scale": wanted.guidance,
+            "guidance_scale_2": None if pipeline.transformer_2 is None else wanted.guidance_2,
+            "max_sequence_length": wanted.text_tokens,
+            "latents": latent,
+        }
+
+    def quantise(self, pixels: torch.Tensor) -> torch.Tensor:
+        return (pixels * 255).to(torch.uint8)
+
+    def output_bytes(self) -> int:
+        return int(np.prod(self.shape())) // 16 + 4096
+
+    def save(self, data: Any, path: Path) -> None:
+        media.write_video(path, data, self.generation.fps or 0)
+
+    def read(self, path: Path) -> np.ndarray:
+        video = media.read_video(path)
+        if abs(video.fps - (self.generation.fps or 0)) > 0.01:
+            raise BrokenOutput(f"{path.name} has {float(video.fps):g} fps, not {self.generation.fps}")
+        return video.rgb()
+
+    def checkers(self, judging: Judging) -> list[Checker]:
+        return [VBenchChecker(judging.judges, judging.variant, judging.scorer, fps=self.generation.fps or 0)]

@@ -1,0 +1,1 @@
+"""Whisper, through openai-whisper."""

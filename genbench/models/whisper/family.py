@@ -1,0 +1,158 @@
+"""Speech to text with Whisper, through openai-whisper."""
+
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from whisper.audio import N_SAMPLES, SAMPLE_RATE
+from whisper.decoding import DecodingTask
+from whisper.model import Whisper
+from whisper.tokenizer import LANGUAGES
+
+from genbench.errors import InputError
+from genbench.inputs import InputSet, audio, datasets
+from genbench.metrics.base import Checker
+from genbench.metrics.wer import WerChecker, read_transcript
+from genbench.models import files as models
+from genbench.models.base import (
+    TORCH_DTYPES,
+    BatchEngine,
+    Engine,
+    Output,
+    Placement,
+    Request,
+    Stopwatch,
+    Workload,
+)
+from genbench.models.whisper import network as whisper_model
+from genbench.models.whisper.fast import choices
+from genbench.models.whisper.fast.engine import FastWhisper
+from genbench.models.whisper.network import PCM_SCALE
+from genbench.records import AssetRecord, Judging, Sample, Settings
+
+PAUSE_SEARCH = 5 * SAMPLE_RATE  # a long clip is cut at the quietest moment of a window's last five seconds
+PAUSE_LENGTH = SAMPLE_RATE // 10
+MULTILINGUAL_VOCABULARY = 51865
+
+
+class Speech(Workload):
+    loadgen_name = "whisper"
+    suffix = ".txt"
+    reference_dtypes = ("bf16",)
+    required = ("language", "max_tokens")
+    counts_tokens = True
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        if self.generation.language not in LANGUAGES:
+            raise InputError(f"Whisper has no language {self.generation.language!r}. Give a code such as de.")
+
+    def model_files(self) -> models.Files:
+        return models.Files("config.json", ("config.json", "model*.safetensors*"), ("",))
+
+    def inputs(self, source: str, pack: bool = False) -> InputSet:
+        return datasets.load(source, pack)
+
+    def check(self) -> None:
+        if self.settings.engine == "fast":
+            choices.choose(self.settings, torch.device(self.settings.device))
+
+    def prepare(self) -> dict[str, AssetRecord]:
+        vocabulary = whisper_model.dimensions(self.model.config("config.json")).n_vocab
+        spoken = list(LANGUAGES)[: 99 + vocabulary - MULTILINGUAL_VOCABULARY]
+        if self.generation.language not in (spoken if vocabulary >= MULTILINGUAL_VOCABULARY else ["en"]):
+            raise InputError(f"{self.settings.model} does not know that --language. Use another --model.")
+        return super().prepare()
+
+    def request(self, sample: Sample) -> Request:
+        """As 16-bit samples, which is what MLPerf's files hold and halves the memory of a large set."""
+        wave = (audio.read_clip(sample) * PCM_SCALE).round().clip(-PCM_SCALE, PCM_SCALE - 1)
+        return Request(sample, windows(wave.astype(np.int16)))
+
+    def load(self, placement: Placement) -> Engine:
+        dtype = TORCH_DTYPES[self.settings.dtype]
+        if self.settings.engine == "fast":
+            switches = choices.choose(self.settings, placement.device)
+            dtype = torch.bfloat16 if "bf16" in switches.active else dtype
+            return FastWhisper(
+                whisper_model.load(self.model, placement.device, dtype), self.settings, switches
+            )
+        return WhisperEngine(
+            whisper_model.load(self.model, placement.device, dtype), self.settings, placement
+        )
+
+    def output_bytes(self) -> int:
+        return 8192
+
+    def save(self, data: Any, path: Path) -> None:
+        path.write_bytes(data.encode())
+
+    def read(self, path: Path) -> str:
+        return read_transcript(path)
+
+    def inspect(self, sample: Sample, data: Any) -> str | None:
+        return "is blank, but its clip has words" if sample.text and not data.strip() else None
+
+    def checkers(self, judging: Judging) -> list[Checker]:
+        return [WerChecker(self.generation.language or "en")]
+
+
+def windows(wave: np.ndarray) -> tuple[np.ndarray, ...]:
+    """All of the audio, in pieces that Whisper can take."""
+    pieces = []
+    while len(wave) > N_SAMPLES:
+        loudness = np.abs(wave[N_SAMPLES - PAUSE_SEARCH : N_SAMPLES].astype(np.float32))
+        pause = int(loudness.reshape(-1, PAUSE_LENGTH).sum(1).argmin())
+        cut = N_SAMPLES - PAUSE_SEARCH + pause * PAUSE_LENGTH + PAUSE_LENGTH // 2
+        pieces.append(wave[:cut])
+        wave = wave[cut:]
+    return (*pieces, wave)
+
+
+class _Decoding(DecodingTask):
+    def _get_audio_features(self, mel: torch.Tensor) -> torch.Tensor:
+        """They are encoded already. The base class would refuse any dtype but fp16 and fp32."""
+        return mel
+
+
+class WhisperEngine(BatchEngine):
+    def __init__(self, network: Whisper, settings: Settings, placement: Placement) -> None:
+        super().__init__()
+        self.network = network
+        self.device = placement.device
+        self.dtype = TORCH_DTYPES[settings.dtype]
+        self.batch_size = settings.batch_size
+        self.watch = Stopwatch(placement.device)
+        self.options = whisper_model.decoding(settings.generation)
+
+    @torch.inference_mode()
+    def generate(self, batch: Sequence[Request]) -> list[Output]:
+        waves = [wave for request in batch for wave in request.audio]
+        groups = (waves[start : start + self.batch_size] for start in range(0, len(waves), self.batch_size))
+        results = iter([result for group in groups for result in self._transcribe(group)])
+        stages = self.watch.collect(len(batch))
+        return [whisper_model.output(list(islice(results, len(request.audio))), stages) for request in batch]
+
+    def _transcribe(self, waves: list[np.ndarray]) -> list[whisper_model.Transcript]:
+        with self.watch.stage("log_mel"):
+            mel = torch.stack(
+                [whisper_model.log_mel(wave, self.network.dims.n_mels, self.device) for wave in waves]
+            )
+        with self.watch.stage("encoder"):
+            features = self.network.encoder(mel.to(self.dtype))
+        with self.watch.stage("decoder"):
+            task = _Decoding(self.network, self.options)
+            results = task.run(features)
+        return [
+            (
+                task.tokenizer.decode(
+                    [token for token in result.tokens if token < task.tokenizer.eot]
+                ).strip(),
+                min(len(result.tokens) + 1, task.sample_len),  # the end token counts, as it does in vLLM
+                bool(np.isfinite(result.avg_logprob)),
+            )
+            for result in results
+        ]

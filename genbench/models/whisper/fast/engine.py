@@ -1,0 +1,207 @@
+"""Continuous batching: when a row's transcript ends, a waiting window takes its place."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from whisper.audio import N_FRAMES
+from whisper.decoding import DecodingTask
+from whisper.model import Whisper
+
+from genbench.models.base import Output, Request, Stopwatch, Take
+from genbench.models.switches import Switches
+from genbench.models.whisper import network as whisper_model
+from genbench.models.whisper.fast import int8
+from genbench.models.whisper.fast.network import (
+    NOT_A_NUMBER,
+    Decoder,
+    Encoder,
+    Greedy,
+    Linear,
+    attention,
+    onednn_attention,
+)
+from genbench.records import Settings
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+RUNS_BEFORE_CAPTURE = 2  # libraries allocate and choose kernels at first use, which a graph cannot record
+
+
+@dataclass
+class _Clip:
+    request: Request
+    transcripts: dict[int, whisper_model.Transcript] = field(default_factory=dict)  # by window
+    stages_s: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class _Row:
+    clip: _Clip
+    window: int
+    tokens: list[int]  # the prompt, then those sampled
+    position: int = 0  # of the token that the next step reads
+
+
+class FastWhisper:
+    @torch.inference_mode()
+    def __init__(self, network: Whisper, settings: Settings, switches: Switches) -> None:
+        self.optimisations, self.left_out = switches.active, switches.left_out
+        self.device = network.device
+        self.capacity = settings.batch_size
+        self.refill = "refill" in switches.active
+        self.watch = Stopwatch(self.device)
+        task = DecodingTask(network, whisper_model.decoding(settings.generation))
+        self.tokenizer, self.prompt = task.tokenizer, task.initial_tokens
+        self.length = min(len(self.prompt) + task.sample_len - 1, task.n_ctx)  # the last token is never read
+
+        self.mel = network.encoder.positional_embedding.new_zeros(network.dims.n_mels, N_FRAMES)
+        self.encoder = self._encoder(network, switches)
+        self.decoder = Decoder(
+            network,
+            self.capacity,
+            self.length,
+            Greedy(task),
+            int8_weights="int8-decoder" in switches.active,
+            int8_cache="int8-cache" in switches.active,
+        )
+        self.inputs = torch.zeros(2, self.capacity, dtype=torch.long, device=self.device)  # tokens, positions
+        self.encode: Callable[[], list[Tensor]] = partial(self.encoder, self.mel)
+        self.steps: dict[int, Callable[[], Tensor]] = {}  # by number of rows
+        if self.device.type == "cpu":
+            self.encode()  # oneDNN builds a kernel when it first meets its shape
+            for rows in range(1, self.capacity + 1):
+                self.decoder(self.inputs[0, :rows], self.inputs[1, :rows], 1)
+        else:
+            self.fix_shapes(_captured if "cuda-graphs" in switches.active else _warmed)
+
+    def _encoder(self, network: Whisper, switches: Switches) -> Encoder:
+        make = int8.Linear if "int8-encoder" in switches.active else Linear
+        attend = onednn_attention if "onednn-attention" in switches.active else attention
+        if "compile" in switches.active:
+            began, encoder = self.watch.now(), Encoder(network, make, attend)
+            try:
+                encoder.compile()
+                encoder(self.mel)  # the only shape that it will ever see
+            except torch._dynamo.exc.TorchDynamoException as error:
+                cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+                switches.active.remove("compile")
+                switches.use("compile", f"it fails here: {cause[:200]}")
+            else:
+                log.info("Compiling took %.0f s, which counts as loading.", self.watch.now() - began)
+                return encoder
+        return Encoder(network, make, attend)
+
+    @torch.inference_mode()
+    def fix_shapes(self, prepare: Callable[[Callable], Callable]) -> None:
+        """Accelerators build kernels or graphs for each shape, so keep to a few and build them all now."""
+        self.encode = prepare(self.encode)
+        for rows in sorted({min(2**power, self.capacity) for power in range(self.capacity.bit_length() + 1)}):
+            tokens, positions = self.inputs[:, :rows]
+            self.steps[rows] = prepare(partial(self.decoder, tokens, positions, self.decoder.length))
+
+    def run(self, take: Take) -> Iterator[tuple[Request, Output]]:
+        rows: list[_Row] = []  # in the order of the decoder's caches
+        waiting: deque[_Row] = deque()
+        running = 0
+        while True:
+            free = self.capacity - len(rows) if self.refill or not rows else 0
+            if free > len(waiting):
+                for clip in map(_Clip, take(running)):
+                    windows = range(len(clip.request.audio))
+                    waiting.extend(_Row(clip, window, list(self.prompt)) for window in windows)
+                    running += 1
+            if free and waiting:
+                self._admit(rows, [waiting.popleft() for _ in range(min(free, len(waiting)))])
+            if not rows:
+                return
+            for row in self._step(rows):
+                clip = row.clip
+                clip.transcripts[row.window] = self._transcript(row)
+                if len(clip.transcripts) == len(clip.request.audio):
+                    running -= 1
+                    transcripts = [transcript for _, transcript in sorted(clip.transcripts.items())]
+                    yield clip.request, whisper_model.output(transcripts, clip.stages_s)
+
+    @torch.inference_mode()
+    def _admit(self, rows: list[_Row], new: list[_Row]) -> None:
+        with self.watch.stage("log_mel"):
+            waves = [row.clip.request.audio[row.window] for row in new]
+            mels = [whisper_model.log_mel(wave, len(self.mel), self.device) for wave in waves]
+        with self.watch.stage("encoder"):
+            for row, mel in zip(new, mels, strict=True):
+                self.mel.copy_(mel)
+                self.decoder.begin(len(rows), self.encode())
+                rows.append(row)
+        self._charge(new)
+
+    @torch.inference_mode()
+    def _step(self, rows: list[_Row]) -> list[_Row]:
+        """Advance every row by one token, then remove and return those that have ended."""
+        with self.watch.stage("decoder"):
+            for row, token in zip(rows, self._next_tokens(rows), strict=False):
+                row.position += 1
+                if row.position == len(row.tokens):  # else the prompt says what comes next
+                    row.tokens.append(token)
+            stepped, ended = list(rows), []
+            for index in reversed(range(len(rows))):
+                row = rows[index]
+                if row.tokens[-1] in (self.tokenizer.eot, NOT_A_NUMBER) or row.position == self.length:
+                    ended.append(row)
+                    last = rows.pop()
+                    if last is not row:  # close the gap, so that a step reads only rows that are in use
+                        self.decoder.move(len(rows), index)
+                        rows[index] = last
+        self._charge(stepped)
+        return ended
+
+    def _next_tokens(self, rows: list[_Row]) -> list[int]:
+        """One transfer each way for all rows. Those that fill a fixed shape compute on what was left there."""
+        inputs = np.zeros(self.inputs.shape, np.int64)
+        inputs[:, : len(rows)] = [row.tokens[row.position] for row in rows], [row.position for row in rows]
+        self.inputs.copy_(torch.from_numpy(inputs))
+        if self.steps:
+            return self.steps[min(size for size in self.steps if size >= len(rows))]().tolist()
+        tokens, positions = self.inputs[:, : len(rows)]
+        return self.decoder(tokens, positions, int(inputs[1].max()) + 1).tolist()
+
+    def _charge(self, rows: list[_Row]) -> None:
+        for stage, share in self.watch.collect(len(rows)).items():
+            for row in rows:
+                row.clip.stages_s[stage] = row.clip.stages_s.get(stage, 0) + share
+
+    def _transcript(self, row: _Row) -> whisper_model.Transcript:
+        sampled = row.tokens[len(self.prompt) :]
+        text = self.tokenizer.decode([token for token in sampled if 0 <= token < self.tokenizer.eot])
+        return text.strip(), len(sampled), sampled[-1] != NOT_A_NUMBER
+
+
+def _warmed(function: Callable[[], T]) -> Callable[[], T]:
+    function()
+    return function
+
+
+def _captured(function: Callable[[], T]) -> Callable[[], T]:
+    """The same as one CUDA or HIP graph. Each call overwrites the tensors that the last returned."""
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(RUNS_BEFORE_CAPTURE):
+            function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        result = function()
+
+    def replay() -> T:
+        graph.replay()
+        return result
+
+    return replay

@@ -1,0 +1,111 @@
+"""What both speech engines share: Hugging Face's files as openai-whisper's network, its input and its output."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from accelerate import init_empty_weights
+from safetensors.torch import load_file
+from whisper.audio import log_mel_spectrogram, pad_or_trim
+from whisper.decoding import DecodingOptions
+from whisper.model import LayerNorm, ModelDimensions, Whisper
+
+from genbench.errors import InputError
+from genbench.models.base import Output
+from genbench.models.files import Model
+from genbench.records import Generation, Work
+
+# A window's text, the number of tokens sampled for it, and whether their scores were numbers.
+Transcript = tuple[str, int, bool]
+
+PCM_SCALE = 32768
+RENAMES = (
+    (r"^model\.", ""),
+    (r"\.layers\.", ".blocks."),
+    (r"\.self_attn_layer_norm", ".attn_ln"),
+    (r"\.encoder_attn_layer_norm", ".cross_attn_ln"),
+    (r"\.final_layer_norm", ".mlp_ln"),
+    (r"\.self_attn", ".attn"),
+    (r"\.encoder_attn", ".cross_attn"),
+    (r"\.q_proj", ".query"),
+    (r"\.k_proj", ".key"),
+    (r"\.v_proj", ".value"),
+    (r"\.out_proj", ".out"),
+    (r"\.fc1", ".mlp.0"),
+    (r"\.fc2", ".mlp.2"),
+    (r"embed_positions\.weight", "positional_embedding"),
+    (r"embed_tokens", "token_embedding"),
+    (r"^encoder\.layer_norm", "encoder.ln_post"),
+    (r"^decoder\.layer_norm", "decoder.ln"),
+)
+
+
+def dimensions(config: dict) -> ModelDimensions:
+    if config.get("model_type") != "whisper":
+        raise InputError(f"The model is a {config.get('model_type')}. Name a Whisper model with --model.")
+    return ModelDimensions(
+        n_mels=config["num_mel_bins"],
+        n_audio_ctx=config.get("max_source_positions", 1500),
+        n_audio_state=config["d_model"],
+        n_audio_head=config["encoder_attention_heads"],
+        n_audio_layer=config["encoder_layers"],
+        n_vocab=config["vocab_size"],
+        n_text_ctx=config.get("max_target_positions", 448),
+        n_text_state=config["d_model"],
+        n_text_head=config["decoder_attention_heads"],
+        n_text_layer=config["decoder_layers"],
+    )
+
+
+def load(model: Model, device: torch.device, dtype: torch.dtype) -> Whisper:
+    with init_empty_weights():
+        network = Whisper(dimensions(model.config("config.json")))
+    del network.alignment_heads  # only for word timestamps, and sparse, which some devices refuse
+    # Its layer norms compute in fp32. Every other weight is cast once here, instead of at every use.
+    norms = {name for name, module in network.named_modules() if isinstance(module, LayerNorm)}
+    state = {}
+    for path in model.weights(""):
+        for key, tensor in load_file(path).items():
+            for pattern, replacement in RENAMES:
+                key = re.sub(pattern, replacement, key)
+            state[key] = tensor.to(
+                device, torch.float32 if key.rpartition(".")[0] in norms else dtype, copy=True
+            )
+    state.pop("proj_out.weight", None)  # tied to the token embedding
+    try:
+        network.load_state_dict(state, assign=True)
+    except RuntimeError as error:
+        detail = str(error).splitlines()[1].strip()[:120]
+        raise InputError(
+            f"{model.folder} does not match its config.json ({detail}). Fetch it again."
+        ) from error
+    return network.to(device).eval().requires_grad_(False)
+
+
+def decoding(generation: Generation) -> DecodingOptions:
+    """Greedy, without timestamps."""
+    return DecodingOptions(
+        language=generation.language,
+        sample_len=generation.max_tokens,
+        without_timestamps=True,
+        suppress_tokens="-1" if generation.suppress_non_speech else None,
+        suppress_blank=bool(generation.suppress_non_speech),
+    )
+
+
+def log_mel(wave: np.ndarray, mels: int, device: torch.device) -> torch.Tensor:
+    """Of one window: openai-whisper would clip a batch to the range of its loudest member."""
+    return log_mel_spectrogram(pad_or_trim(torch.from_numpy(wave).to(device) / PCM_SCALE), mels)
+
+
+def output(transcripts: Sequence[Transcript], stages_s: dict[str, float]) -> Output:
+    """A clip's result, from those of its windows."""
+    texts, counts, finite = zip(*transcripts, strict=True)
+    return Output(
+        " ".join(text for text in texts if text),
+        None if all(finite) else "came from NaN scores: try a wider --dtype",
+        sum(counts),
+        stages_s,
+        Work(passes={"encoder": len(texts), "decoder": sum(counts)}),
+    )

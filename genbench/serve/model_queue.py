@@ -1,0 +1,142 @@
+"""One loaded workload, and the bounded queue in front of it."""
+
+import asyncio
+import logging
+import tempfile
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from genbench import __version__
+from genbench.models.base import Output, Request, Workload
+from genbench.records import Sample
+from genbench.serve.errors import ApiError
+from genbench.systems.base import Job, System
+from genbench.systems.endpoint.dialects import wire_settings
+from genbench.systems.endpoint.exchanges import TIME_HEADERS
+
+log = logging.getLogger(__name__)
+
+# OpenAI's own fields, with the only values that make sense here. One latent makes one output for a prompt.
+PLAIN = {"n": 1, "stream": False}
+FORMATS: dict[str, dict[str, Any]] = {
+    "video": {},
+    "image": {"response_format": "b64_json", "output_format": "png", "quality": "auto"},
+    "speech": {},
+}
+IGNORED = ("user",)
+
+
+@dataclass(frozen=True)
+class Made:
+    data: bytes  # the file
+    inference_s: float  # from the request to the raw output, queueing included
+    encoding_s: float
+
+    def headers(self) -> dict[str, str]:
+        times = {"inference": self.inference_s, "encoding": self.encoding_s}
+        return {TIME_HEADERS[stage]: f"{seconds:.6f}" for stage, seconds in times.items()}
+
+
+class Station:
+    def __init__(self, workload: Workload, system: System, weights_sha256: str, queue: int) -> None:
+        self.workload, self.system, self.queue = workload, system, queue
+        settings, generation = workload.settings, workload.generation
+        self.model = settings.model or settings.architecture or ""
+        self.card = {
+            "id": self.model,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "genbench",
+            "version": __version__,
+            "settings": wire_settings(settings),
+            "weights_sha256": weights_sha256,
+        } | settings.model_dump(
+            include={"workload", "latent", "engine", "dtype", "device", "workers", "ranks", "batch_size"}
+        )
+        self.fixed = wire_settings(settings) | PLAIN | FORMATS[settings.workload]
+        if settings.workload != "speech":
+            self.fixed |= {"width": generation.width, "height": generation.height}
+        if generation.frames and generation.fps:
+            self.fixed["seconds"] = max(1, round(generation.frames / generation.fps))
+        self.admitted = 0
+        # The system gets one batch ahead. The rest wait here, where one whose client has gone can be dropped.
+        self._turns = asyncio.Semaphore(2 * system.capacity)
+        self._count = 0
+
+    def check(self, fields: Mapping[str, Any]) -> None:
+        """The engine's settings are fixed when it loads. A request for others is refused, never ignored."""
+        for name, value in fields.items():
+            if value is None or name in IGNORED:
+                continue
+            if name == "model":
+                if value != self.model:
+                    raise ApiError(404, f"This route serves {self.model} alone.", "model_not_found", "model")
+            elif name not in self.fixed:
+                raise ApiError(400, f"There is no parameter {name[:80]!r}.", "unknown_parameter")
+            elif not _same(value, self.fixed[name]):
+                message = f"This server runs with {name} {self.fixed[name]!r}. Send that, or leave it out."
+                raise ApiError(400, message, "unsupported_value", name)
+
+    def admit(self) -> None:
+        if self.admitted >= self.queue:
+            raise ApiError(429, f"The queue is full, with {self.queue} requests.", "queue_full")
+        self.admitted += 1
+
+    def release(self) -> None:
+        self.admitted -= 1
+
+    async def make(self, prepare: Callable[[Sample], Request], wanted: Callable[[], Awaitable[bool]]) -> Made:
+        """`wanted` is asked when the request's turn comes, and `prepare` is then given a blank sample."""
+        began = time.perf_counter()
+        async with self._turns:
+            if not await wanted():
+                raise ApiError(499, "The request was withdrawn.")
+            self._count += 1
+            request = await asyncio.to_thread(prepare, Sample(index=self._count, text=None))
+            try:
+                data = await self._generate(request)
+                inferred = time.perf_counter()
+                file = await asyncio.to_thread(self._encode, data)
+            except Exception as error:
+                reason = str(error).strip().partition("\n")[0]
+                log.warning("A %s request failed: %s", self.workload.settings.workload, reason)
+                raise ApiError(500, f"The engine failed: {reason}", "engine_error") from None
+        return Made(file, inferred - began, time.perf_counter() - inferred)
+
+    async def _generate(self, request: Request) -> Any:
+        ended: Future[Output | BaseException] = Future()
+        ended.set_running_or_notify_cancel()  # the system completes it whatever becomes of this task
+        self.system.submit([Job(request, ended.set_result)])
+        end = await asyncio.wrap_future(ended)
+        if not isinstance(end, Output):
+            raise RuntimeError(str(end) or type(end).__name__)
+        if end.problem or end.data is None:
+            raise RuntimeError(f"the output {end.problem or 'is missing'}")
+        return end.data
+
+    def _encode(self, data: Any) -> bytes:
+        with tempfile.TemporaryDirectory(prefix="genbench-") as scratch:
+            self.workload.save(data, path := Path(scratch) / f"output{self.workload.suffix}")
+            return path.read_bytes()
+
+
+def prompted(prompt: str) -> Callable[[Sample], Request]:
+    return lambda blank: Request(blank.model_copy(update={"text": prompt}))
+
+
+def _same(given: Any, ours: Any) -> bool:
+    """A form holds only text, and turns its line ends into CRLF."""
+    if not isinstance(given, str):
+        return bool(given == ours)
+    if isinstance(ours, bool):
+        return given.lower() == str(ours).lower()
+    if isinstance(ours, str):
+        return given.replace("\r\n", "\n") == ours.replace("\r\n", "\n")
+    try:
+        return bool(float(given) == ours)
+    except ValueError:
+        return False

@@ -1,0 +1,145 @@
+"""--sweep, with the doubles. Points run in this process, except in the test of stopping."""
+
+import json
+import signal
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from genbench import cli
+from genbench.cli import sweeping
+from genbench.errors import InputError
+from genbench.options import SpeechOptions, VideoOptions
+from genbench.report import rows
+from genbench.run import grid
+
+
+def test_a_grid_has_every_combination_that_can_run():
+    options = VideoOptions(
+        sweep="dtype = bf16, fp8; engine=reference,fast batch-size=2,2", optimise="compile"
+    )
+    points = grid.points(options)
+    assert {name: (one.dtype, one.engine, one.batch_size, one.optimise) for name, one in points.items()} == {
+        "dtype-bf16_engine-reference_batch-size-2": ("bf16", "reference", 2, None),
+        "dtype-bf16_engine-fast_batch-size-2": ("bf16", "fast", 2, "compile"),
+        "dtype-fp8_engine-fast_batch-size-2": ("fp8", "fast", 2, "compile"),
+    }
+    assert grid.flags(list(points)[-1]) == "--dtype fp8 --engine fast --batch-size 2"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("dtype=int4", "Cannot sweep"),
+        ("dtype", "Cannot sweep"),
+        ("steps=4,8", "but for speech"),
+        ("batch-size=1 batch-size=2", "at most once"),
+        ("batch-size=-1", "Cannot sweep"),
+        ("dtype=fp8 engine=reference", "no point"),
+        (f"batch-size={','.join(map(str, range(1, 66)))}", "limit is 64"),
+    ],
+)
+def test_a_bad_grid_is_refused(text, words):
+    with pytest.raises(InputError, match=words):
+        grid.points(SpeechOptions(sweep=text))
+
+
+@pytest.fixture
+def sweep(double, monkeypatch, tmp_path, capsys):
+    """`faults` gives a Behaviour to the folders that it names. A point's latency is read as its steps."""
+    started, from_run = [], rows.from_run
+
+    def paced(folder):
+        row = from_run(folder)
+        return row.model_copy(
+            update={"latency_s": row.latency_s.model_copy(update={"mean": row.generation["steps"]})}
+        )
+
+    def run(*arguments, faults=None):
+        def launch(command):
+            name = next(
+                Path(word).name for word in command if word.removeprefix("--output=").startswith("grid")
+            )
+            started.append((command[0], name))
+            monkeypatch.setenv("DOUBLE", json.dumps((faults or {}).get(name, {})))
+            earlier = capsys.readouterr().err
+            cli.invoke(command)
+            print(earlier + capsys.readouterr().err, file=sys.stderr)
+
+        monkeypatch.setattr(sweeping, "_launch", launch)
+        started.clear()
+        return double("video", "--prompts", "prompts.txt", "--output", "grid", "--json", *arguments)
+
+    (tmp_path / "prompts.txt").write_text("a fox\na kite\n")
+    monkeypatch.setattr("genbench.report.sources.from_run", paced)
+    return SimpleNamespace(run=run, started=started)
+
+
+def verdicts(ended):
+    found = json.loads(ended.out)
+    return found["fastest"], [point["result"] and point["result"]["verdict"] for point in found["points"]]
+
+
+def test_the_fastest_point_that_passes_is_named_and_one_baseline_gates_all(sweep):
+    ended = sweep.run("--sweep", "steps=30,20,10", faults={"steps-10": {"fault": "prompt"}})
+    assert (ended.code, *verdicts(ended)) == (0, "steps-20", ["pass", "pass", "fail"])
+    assert "Use: --steps 20" in ended.said
+    baseline = json.loads((ended.folder / "baseline" / "scores.json").read_text())
+    for steps in (30, 20, 10):
+        run = json.loads((ended.folder / f"steps-{steps}" / "run.json").read_text())
+        assert (run["settings"]["generation"]["steps"], run["baseline"]) == (steps, baseline)
+    page = (ended.folder / "sweep.html").read_text()
+    assert "Fastest that passes</span><b>steps-20<" in page
+    assert (page.count("<circle"), page.count('<circle class="run fail unranked"')) == (3, 1)
+
+
+def test_a_second_sweep_finishes_only_what_the_first_left(sweep):
+    first = sweep.run("--sweep", "steps=20,10", faults={"steps-10": {"fault": "error"}})
+    assert (first.code, *verdicts(first)) == (3, "steps-20", ["pass", "incomplete"])
+    second = sweep.run("--sweep", "steps=20,10")
+    assert (second.code, *verdicts(second)) == (0, "steps-10", ["pass", "pass"])
+    assert sweep.started == [("resume", "steps-10")]
+    other = sweep.run("--sweep", "steps=20,10", "--guidance", "2")
+    assert (other.code, sweep.started) == (2, [])
+    assert "another sweep" in other.said
+
+
+def test_with_no_passing_point_none_is_named(sweep):
+    ended = sweep.run("--sweep", "steps=10,1000", faults={"steps-10": {"fault": "black"}})
+    assert (ended.code, *verdicts(ended)) == (1, None, ["fail", None])
+    assert all(
+        words in ended.said for words in ("No point passed", "Refused, for the reasons above: steps-1000")
+    )
+
+
+def test_no_point_runs_against_a_broken_baseline(sweep):
+    ended = sweep.run("--sweep", "steps=10", faults={"baseline": {"fault": "black"}})
+    assert (ended.code, sweep.started) == (2, [("video", "baseline")])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("--sweep steps=10 --mode performance", "Leave out --mode"),
+        ("--sweep batch-size=1,2", "--scenario offline"),
+        ("--sweep steps=10,0", "more than 0"),
+    ],
+)
+def test_a_bad_point_is_refused_before_any_runs(sweep, arguments, words):
+    ended = sweep.run(*arguments.split())
+    assert (ended.code, sweep.started, words in ended.said) == (2, [], True)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no SIGTERM to catch")
+def test_a_signal_reaches_the_running_point(genbench, monkeypatch, tmp_path):
+    point = (
+        "import os, pathlib, signal, sys, time\n"
+        "signal.signal(signal.SIGTERM, lambda *_: sys.exit(pathlib.Path('told').touch()))\n"
+        f"os.kill(os.getppid(), {signal.SIGTERM.value}); time.sleep(60)"
+    )
+    monkeypatch.setattr(sweeping, "PROGRAM", [sys.executable, "-c", point])
+    ended = genbench("video", "--profile", "mini", "--sweep", "steps=20,10")
+    assert (ended.code, (tmp_path / "told").exists()) == (143, True)
+    assert "To go on, run the same command" in ended.said

@@ -1,0 +1,117 @@
+import dataclasses
+import shutil
+
+import pytest
+import torch
+
+from genbench import assets
+from genbench.errors import InputError
+from genbench.metrics import clip_model
+from genbench.metrics.clip import ClipChecker
+from genbench.metrics.clip_tokenizer import ClipTokenizer
+from genbench.records import Sample
+from tests.metrics import seeded_clip, seeded_images
+
+SMALL = clip_model.Spec(32, 16, 128, 64, 2, 16)
+BYTE_TOKENS = 514
+
+
+@pytest.fixture
+def outputs(tmp_path):
+    return seeded_images.write(tmp_path / "images", map(seeded_images.picture, range(20)))
+
+
+@pytest.fixture(scope="module")
+def archive(tmp_path_factory):
+    return seeded_clip.write(tmp_path_factory.mktemp("clip") / "ViT-B-32.pt", SMALL, BYTE_TOKENS)
+
+
+def scores(outputs, judges="mini"):
+    return {index: found["clip"] for index, found in ClipChecker(judges).measure(outputs, "cpu")}
+
+
+def test_tokens_are_cleaned_merged_and_cut():
+    tokenize = ClipTokenizer([("c", "a"), ("ca", "t</w>")])
+    assert tokenize(["a cat"])[0, :5].tolist() == [514, 320, 513, 515, 0]
+    assert tokenize([" A\n CafÃ© &amp;amp; CAT’s "]).equal(tokenize(["a café & cat's"]))
+    assert tokenize(["cat " * 90])[0].tolist() == [514, *[513] * 75, 515]
+
+
+def test_mini_is_offline_far_from_zero_and_sees_both_image_and_caption(outputs, empty_cache, capfd):
+    assert ClipChecker("mini").prepare([sample for sample, _ in outputs]) == {}
+    assert 20 < seeded_images.score(ClipChecker("mini"), outputs) < 40
+    (first, image), (second, other_image) = outputs[:2]
+    base = scores([(first, image)])[0]
+    assert abs(scores([(first, other_image)])[0] - base) > 0.1
+    assert abs(scores([(second, image)])[1] - base) > 0.1
+    assert not empty_cache.exists()
+    assert capfd.readouterr().err == ""
+
+
+def test_a_score_does_not_depend_on_its_batch(outputs):
+    together = scores(outputs)
+    for index in (0, 3, 17):
+        assert scores([outputs[index]])[index] == pytest.approx(together[index], abs=1e-4)
+
+
+def test_negative_cosines_count_as_they_are(outputs, monkeypatch):
+    plain = seeded_images.score(ClipChecker("mini"), outputs)
+    embed = clip_model.Clip.embed_texts
+    monkeypatch.setattr(clip_model.Clip, "embed_texts", lambda clip, texts: -embed(clip, texts))
+    assert seeded_images.score(ClipChecker("mini"), outputs) == pytest.approx(-plain)
+
+
+def test_a_sample_without_a_caption_is_refused_before_any_download():
+    with pytest.raises(InputError, match="Sample 4 has no caption"):
+        ClipChecker("mlperf").prepare([Sample(index=4, text=None)])
+
+
+def test_an_archive_in_openais_layout_fills_the_network(archive, outputs, empty_cache, monkeypatch):
+    seeded_clip.use(monkeypatch, archive, SMALL)
+    (record,) = ClipChecker("mlperf").prepare([]).values()
+    assert (record.sha256, record.pinned) == (assets.digest(archive), True)
+    assert len(set(scores(outputs, "mlperf").values())) == len(outputs)
+
+    official = seeded_clip.state(SMALL, BYTE_TOKENS)
+    loaded = clip_model.load("mlperf", "cpu")._network.state_dict()
+    keys = official["visual.transformer.resblocks.1.attn.in_proj_weight"][128:256]
+    assert loaded["vision_model.encoder.layers.1.self_attn.k_proj.weight"].equal(keys.float())
+    assert loaded["text_projection.weight"].equal(official["text_projection"].t().float())
+
+
+def test_an_archive_of_another_size_is_refused(archive, empty_cache, monkeypatch):
+    seeded_clip.use(monkeypatch, archive, dataclasses.replace(SMALL, layers=3))
+    with pytest.raises(InputError, match=r"ViT-B-32\.pt is damaged or holds another network"):
+        clip_model.load("mlperf", "cpu")
+
+
+@pytest.mark.parametrize("folder", [".cache/clip", ".cache/vbench/clip_model", "elsewhere/clip_model"])
+def test_another_tools_copy_is_verified_and_reused(archive, tmp_path, empty_cache, monkeypatch, folder):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("VBENCH_CACHE_DIR", str(tmp_path / "elsewhere") if "elsewhere" in folder else "")
+    (tmp_path / folder).mkdir(parents=True)
+    shutil.copy(archive, copy := tmp_path / folder / archive.name)
+    checkpoint = dataclasses.replace(
+        clip_model.VIT_B_32, source="unused:", checksum=f"sha256:{assets.digest(archive)}"
+    )
+    monkeypatch.setitem(clip_model.JUDGES, "mlperf", dataclasses.replace(SMALL, checkpoint=checkpoint))
+    assert list(clip_model.prepare("mlperf")) == ["ViT-B-32.pt"]
+    copy.write_bytes(copy.read_bytes()[:-100])
+    with pytest.raises(InputError, match=r"ViT-B-32\.pt is damaged"):
+        clip_model.prepare("mlperf")
+
+
+def test_a_wide_image_is_cropped_to_its_centre(tmp_path):
+    square = seeded_images.picture(0, 32, 32)
+    wide = seeded_images.picture(1, 64, 32)
+    wide[:, 16:48] = square
+    found = [scores(seeded_images.write(tmp_path, [pixels]))[0] for pixels in (square, wide)]
+    assert found[0] == found[1]
+
+
+def test_embeddings_have_unit_length():
+    clip = clip_model.load("mini", "cpu")
+    pixels = torch.ones(1, 3, clip.input_size, clip.input_size)
+    lengths = torch.cat([clip.embed_images(pixels), clip.embed_texts(["", "a cat"])]).norm(dim=1)
+    torch.testing.assert_close(lengths, torch.ones(3))
+    assert clip.logit_scale == pytest.approx(100)

@@ -1,0 +1,182 @@
+"""The native scorer against the official one, at full size. GENBENCH_TEST_WEIGHTS=real uses real files."""
+
+import functools
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from genbench import assets, seeded
+from genbench.metrics.vbench import DIMENSIONS, VBenchChecker, beam_search, checkpoints, official
+from genbench.metrics.vbench.definitions import (
+    BACKGROUND,
+    DYNAMIC,
+    SCENE,
+    SMOOTHNESS,
+    STYLE,
+    SUBJECT,
+    VARIANTS,
+)
+from tests.metrics.vbench import clips, seeded_judges
+
+pytestmark = pytest.mark.oracle
+
+REAL_WEIGHTS = os.environ.get("GENBENCH_TEST_WEIGHTS") == "real"
+CLIPS = {
+    "square": {"width": 128, "height": 128, "length": 17, "speed": 1},
+    # Neither 8 nor 16 divides its height, its length is even, and it has fewer frames than scene samples.
+    "wide": {"width": 320, "height": 180, "length": 12, "speed": 3},
+}
+every_case = pytest.mark.parametrize(("variant", "clip"), [(v, clip) for v in VARIANTS for clip in CLIPS])
+
+
+@pytest.fixture(scope="module")
+def dimensions():
+    """Install the judges. DINO's code is on GitHub alone, so it is used only if this machine has it."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if REAL_WEIGHTS:
+            yield DIMENSIONS
+            return
+        seeded_judges.use(monkeypatch)
+        has_dino = all(
+            any(path.is_file() for path in (assets.cache_dir() / source.file, *checkpoints.copies(source)))
+            for source in checkpoints.DINO_SOURCES
+        )
+        yield tuple(name for name in DIMENSIONS if has_dino or name != SUBJECT)
+
+
+@pytest.fixture(scope="module")
+def videos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clips")
+    return [clips.write(folder / f"{name}.mp4", seed=name, change=0.3, **CLIPS[name]) for name in CLIPS]
+
+
+@pytest.fixture(scope="module")
+def both(dimensions, videos):
+    """The native and the official measurement of a clip."""
+    outputs = [
+        (clips.sample(i, dimensions, scene=seeded_judges.SCENE_WORDS), path) for i, path in enumerate(videos)
+    ]
+
+    @functools.cache
+    def measure(variant, scorer):
+        checker = VBenchChecker("mlperf", variant, scorer)
+        checker.prepare([sample for sample, _ in outputs])
+        found = dict(checker.measure(outputs, "cpu"))
+        (videos[0].parent / f"{variant}-{scorer}.json").write_text(json.dumps(found, default=str))
+        return dict(zip(CLIPS, (found[sample.index] for sample, _ in outputs), strict=True))
+
+    return lambda variant, clip: (measure(variant, "native")[clip], measure(variant, "official")[clip])
+
+
+@every_case
+@pytest.mark.parametrize("dimension", [SUBJECT, BACKGROUND, SMOOTHNESS, STYLE])
+def test_continuous_dimensions_agree(both, dimensions, variant, clip, dimension):
+    if dimension not in dimensions:
+        pytest.skip("DINO's source is absent: docs/vbench.md says where to clone it")
+    ours, theirs = both(variant, clip)
+    assert ours[dimension] == pytest.approx(theirs[dimension], abs=1e-4)
+    assert 1e-3 < abs(theirs[dimension]) < 1 - 1e-3 or REAL_WEIGHTS
+
+
+@every_case
+def test_flow_agrees(both, variant, clip):
+    ours, theirs = both(variant, clip)
+    assert ours[DYNAMIC] == theirs[DYNAMIC]
+    assert ours["flow"]
+    assert ours["flow"] == pytest.approx(theirs["flow"][: len(ours["flow"])], abs=1e-3)
+
+
+@every_case
+def test_tags_and_captions_are_identical(both, variant, clip):
+    ours, theirs = both(variant, clip)
+    assert [ours[key] for key in ("tags", "captions", SCENE)] == [
+        theirs[key] for key in ("tags", "captions", SCENE)
+    ]
+
+
+@pytest.mark.skipif(REAL_WEIGHTS, reason="it is about the seeded weights")
+def test_the_seeded_weights_tell_frames_and_variants_apart(both):
+    found = {(variant, clip): both(variant, clip)[1] for variant in VARIANTS for clip in CLIPS}
+    assert {measurement[DYNAMIC] for measurement in found.values()} == {0, 1}
+    assert any(0 < measurement[SCENE] < 1 for measurement in found.values())
+    assert len(set(found["reference", "square"]["tags"])) > 1
+    assert any(found["reference", clip]["captions"] != found["endpoints", clip]["captions"] for clip in CLIPS)
+
+
+def test_the_official_scorer_does_not_read_overflowing_flow_as_stillness(dimensions, tmp_path, monkeypatch):
+    ((name, path),) = official.layout([DYNAMIC]).items()
+    overflow = {"module.update_block.flow_head.conv2.bias": torch.full((2,), 3e38)}
+    torch.save(torch.load(path) | overflow, tmp_path / "raft.pth")
+    monkeypatch.setattr(official, "layout", lambda _: {name: tmp_path / "raft.pth"})
+    outputs = [
+        (clips.sample(0, (DYNAMIC,)), clips.write(tmp_path / "0.mp4", width=128, height=128, length=5))
+    ]
+    ((_, result),) = VBenchChecker(scorer="official").measure(outputs, "cpu")
+    assert "0.mp4 cannot be scored: the judge of dynamic_degree gave non-finite flow" in str(result)
+
+
+def test_the_score_command_gives_the_same_scores_with_either_scorer(dimensions, genbench, tmp_path):
+    (tmp_path / "prompts.json").write_text(
+        json.dumps([{"prompt": "waves", "style": "oil", "dimensions": [STYLE, SMOOTHNESS]}])
+    )
+    clips.write(tmp_path / "waves-0.mp4", width=128, height=128, length=5, change=0.3)
+    ours, theirs = (
+        genbench("score", "video", tmp_path, "--prompts", "prompts.json", "--scorer", scorer)
+        for scorer in ("native", "official")
+    )
+    assert (ours.code, theirs.code) == (0, 0), ours.said + theirs.said
+    assert json.loads((theirs.folder / "run.json").read_text())["judging"]["scorer"] == "official"
+    scores = theirs.result["accuracy"]["scores"]
+    assert set(scores) == {STYLE, SMOOTHNESS}
+    assert ours.result["accuracy"]["scores"] == pytest.approx(scores, abs=1e-4)
+
+
+def test_two_ranks_score_the_last_frame_alone(dimensions, videos, tmp_path):
+    outputs = [(clips.sample(index, (STYLE,)), path) for index, path in enumerate(videos)]
+    official.stage(tmp_path, outputs, official.layout([STYLE]))
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda rank: seeded_judges.run_upstream("two_ranks.py", tmp_path, rank), "01"))
+    theirs = json.loads((tmp_path / "out0" / "run_eval_results.json").read_text())[STYLE][0]
+
+    def score(variant):
+        checker = VBenchChecker("mlperf", variant)
+        found = dict(checker.measure(outputs, "cpu"))
+        amounts, weights = zip(
+            *checker.summarise([s for s, _ in outputs], found)[STYLE].values(), strict=True
+        )
+        return sum(amounts) / sum(weights)
+
+    assert score("reference") == pytest.approx(theirs, abs=1e-5)
+    assert score("endpoints") != pytest.approx(theirs, abs=1e-4)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_beam_search_picks_what_transformers_picks(dimensions, variant, tmp_path):
+    """On 360 tables of logits, from those that end at once to those that never do."""
+    prompt, end, items = [1, 5, 6, 7], 2, 6
+    tables = [2 * seeded.normal(f"beams/{number}", (items, 101, 12)) for number in range(60)]
+    for number, table in enumerate(tables):
+        table[..., end] += number % 10 - 6
+    torch.save({"tables": tables, "prompt": prompt, "end": end}, tmp_path / "task.pt")
+    seeded_judges.run_upstream("beams.py", tmp_path, variant=variant)
+
+    def search(table, legacy):
+        sums = torch.zeros(items * beam_search.BEAMS, dtype=torch.long)
+
+        def step(tokens, parents):
+            sums.copy_(sums[parents] + tokens.sum(dim=1))
+            return table[torch.arange(len(sums)) // beam_search.BEAMS, sums % table.shape[1]]
+
+        return beam_search.search(step, items, prompt, end, legacy)
+
+    def unpadded(row):
+        return row[: row.index(end) + 1] if end in row else row
+
+    theirs = [[unpadded(row) for row in rows.tolist()] for rows in torch.load(tmp_path / "answers.pt")]
+    legacy = VARIANTS[variant].legacy_beams
+    assert [search(table, legacy) for table in tables] == theirs
+    assert [search(table, not legacy) for table in tables] != theirs
+    assert {11, 30} <= {len(row) for rows in theirs for row in rows}

@@ -1,0 +1,72 @@
+import json
+
+import pytest
+
+from genbench import derive
+from genbench.drivers import settings
+from genbench.mlperf.audit import speed as audit_speed
+from genbench.result import Finding
+from tests.inputs import sounds
+from tests.mlperf import doubles
+
+BRIEF_S = 0.1
+
+
+@pytest.fixture(scope="session")
+def clips(tmp_path_factory):
+    """Eight short tones with transcripts of as many lengths: far quicker to read than the bundled set."""
+    folder, rows = tmp_path_factory.mktemp("clips"), ["file_name,text"]
+    for number in range(8):
+        sounds.write(folder / f"{number}.wav", 0.1)
+        rows.append(f"{number}.wav,this is{' very' * number} short")
+    (folder / "metadata.csv").write_text("\n".join(rows))
+    return folder
+
+
+@pytest.fixture
+def double(double, clips):
+    def run(*arguments, **behaviour):
+        return double(*arguments, *(("--dataset", clips) if arguments[0] == "speech" else ()), **behaviour)
+
+    return run
+
+
+@pytest.fixture
+def brief_rules(monkeypatch):
+    """MLPerf's rules, with a fraction of a second for its 600 and no least size of an Offline query."""
+    built_in = settings.built_in
+
+    def brief(test):
+        found = built_in(test)
+        found.min_duration_ms, found.min_query_count = round(1000 * BRIEF_S), 1
+        return found
+
+    monkeypatch.setattr(settings, "built_in", brief)
+    monkeypatch.setattr(settings, "HEADROOM", 3)  # so short a run's rate is unsteady
+    monkeypatch.setattr(derive, "OFFICIAL_DURATION_S", BRIEF_S)
+
+
+@pytest.fixture
+def any_speed(monkeypatch):
+    """For tests of something else: this machine's noise must not fail their audits."""
+    monkeypatch.setattr(audit_speed, "_speed", lambda *run: Finding(name="speed", met=True, detail="Any."))
+    monkeypatch.setattr(audit_speed, "CACHE_SPEED_UP", 1e9)
+
+
+@pytest.fixture
+def impostor(genbench, brief_rules, monkeypatch):
+    """Like `double`, but a workload is a brief official run of 12 samples that passes for MLPerf's own."""
+    doubles.install(monkeypatch)
+    for name in doubles.SIZES:
+        monkeypatch.setitem(doubles.SIZES, name, 12)
+
+    def run(*arguments, **behaviour):
+        monkeypatch.setenv(
+            "DOUBLE",
+            json.dumps({"sleep_s": 0.003 if arguments[0] in ("video", "image") else 0.05} | behaviour),
+        )
+        if arguments[0] in doubles.SIZES:
+            arguments = (*arguments, "--profile", "reference", "--rules", "mlperf")
+        return genbench(*arguments)
+
+    return run

@@ -1,0 +1,168 @@
+"""Doubles that pass for MLPerf's own workloads, so that a closed tree can be made and thrown away.
+
+`python -m tests.mlperf.doubles ARGS` is the genbench command with these in use.
+"""
+
+import json
+import re
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+
+from genbench import cli, stats
+from genbench import models as workloads
+from genbench.inputs import InputSet
+from genbench.models.base import Request
+from genbench.records import Sample
+from genbench.run import fit, resolve
+from genbench.systems.local import LocalSystem
+from tests import doubles
+
+SIZES = {"video": 248, "image": 5000, "speech": 1633}
+SCORES = {
+    "video": dict.fromkeys((*stats.VBENCH_DIMENSIONS, "vbench"), 0.705),
+    "image": {"clip": 31.75, "fid": 23.5},
+    "speech": {"errors": 1, "words": 50},
+}
+
+
+class Clock:
+    """Tells an engine in this process whether it is being timed."""
+
+    timed = False
+
+    @classmethod
+    def install(cls, patch, system=LocalSystem):
+        begin, end = system.begin_timing, system.end_timing
+        patch.setattr(cls, "timed", False)
+        patch.setattr(system, "begin_timing", lambda self: (setattr(cls, "timed", True), begin(self))[1])
+        patch.setattr(system, "end_timing", lambda self: (setattr(cls, "timed", False), end(self))[1])
+
+
+class Engine(doubles.Engine):
+    def generate(self, batch):
+        if Clock.timed or batch[0].sample.index < 0:  # an accuracy run need not take its time
+            time.sleep(self.behaviour.sleep_s)
+        return [self.output(request.sample) for request in batch]
+
+
+@dataclass
+class Judge:
+    """Finds the same in every output."""
+
+    found: dict
+    identity: dict
+
+    def prepare(self, samples):
+        return {}
+
+    def measure(self, outputs, device):
+        return ((sample.index, self.found) for sample, _ in outputs)
+
+    def summarise(self, measured, found):
+        each = {name: (value, 1.0) for name, value in self.found.items()}
+        if "words" in each:
+            errors, words = self.found["errors"], self.found["words"]
+            each = {"wer": (100.0 * errors, words), "word_accuracy": (100.0 * (words - errors), words)}
+        return {name: {sample.index: pair for sample in measured} for name, pair in each.items()}
+
+
+class Impostor:
+    def inputs(self, source, pack=False):
+        count = SIZES[self.settings.workload]
+        samples = tuple(Sample(index=index, text=f"This is sample {index}.") for index in range(count))
+        return InputSet(source, samples, source, {})
+
+    def request(self, sample):
+        return Request(sample)
+
+    def load(self, placement):
+        return Engine(self)
+
+    def checkers(self, judging):
+        name = self.settings.workload
+        return [Judge(SCORES[name], judging.model_dump() if name == "video" else {"judges": judging.judges})]
+
+
+class Video(Impostor, doubles.VideoDouble):
+    def shape(self):
+        return (3, 16, 16, 3)
+
+
+class Image(Impostor, doubles.ImageDouble):
+    def shape(self):
+        return (16, 16, 3)
+
+
+class Speech(Impostor, doubles.SpeechDouble):
+    pass
+
+
+def install(patch):
+    """The reference profiles then run on any machine."""
+    Clock.install(patch)
+    patch.setattr(resolve, "fitted", lambda wanted, *others: wanted)
+    patch.setattr(fit, "check_disks", lambda wanted: None)
+    for name in SIZES:
+        patch.setitem(workloads.WORKLOADS, name, f"tests.mlperf.doubles:{name.title()}")
+
+
+def cache_outputs(patch):
+    """From now on, an engine answers at once for a text that it has seen."""
+    generate = doubles.Engine.generate
+
+    def caching(self, batch):
+        seen = vars(self).setdefault("seen", {})
+        if new := [request for request in batch if request.sample.text not in seen]:
+            seen.update(zip((request.sample.text for request in new), generate(self, new), strict=True))
+        return [seen[request.sample.text] for request in batch]
+
+    patch.setattr(doubles.Engine, "generate", caching)
+
+
+def spoil(data):
+    return f"{data} and so on" if isinstance(data, str) else data // 2 + 64
+
+
+def nudge(data):
+    """What another order of floating-point operations might do."""
+    return f"{data}." if isinstance(data, str) else data ^ (data % 7 == 0)
+
+
+def change_while_timed(patch, change):
+    output = doubles.Engine.output
+
+    def changed(self, sample):
+        made = output(self, sample)
+        return replace(made, data=change(made.data)) if Clock.timed else made
+
+    patch.setattr(doubles.Engine, "output", changed)
+
+
+def edit_json(path, change):
+    fields = json.loads(path.read_text())
+    change(fields)
+    path.write_text(json.dumps(fields))
+
+
+def edit_log(logs, key, change):
+    """Change one value of LoadGen's detail log."""
+    path = logs / "mlperf_log_detail.txt"
+    pattern = rf'("key": "{re.escape(key)}", "value": )([^,]+)'
+    text, count = re.subn(pattern, lambda at: at[1] + json.dumps(change(json.loads(at[2]))), path.read_text())
+    assert count == 1
+    path.write_text(text)
+
+
+def tree(folder: Path):
+    """Every file's content, by its path."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+if __name__ == "__main__":
+    from tests.mlperf import doubles as imported
+
+    imported.install(pytest.MonkeyPatch())
+    cli.main()

@@ -1,0 +1,109 @@
+import json
+import threading
+from contextlib import ExitStack, closing, contextmanager
+
+import numpy as np
+import pytest
+import soundfile
+import uvicorn
+
+from genbench import models as workloads
+from genbench import profiles, systems
+from genbench.options import VideoOptions
+from genbench.run import plan, resolve
+from genbench.serve import server
+from tests import doubles
+from tests.processes import until
+from tests.systems.endpoint.vendors import SPOKEN
+
+KEY = "sk-test-0123456789abcdef"
+
+
+@pytest.fixture(autouse=True)
+def no_key(monkeypatch):
+    monkeypatch.delenv("GENBENCH_API_KEY", raising=False)
+
+
+@contextmanager
+def running(made, port=0):
+    """The address of a uvicorn server that runs in a thread, on loopback."""
+    with server.bind("127.0.0.1", port) as listener:
+        thread = threading.Thread(target=made.run, args=([listener],), daemon=True)
+        thread.start()
+        until(lambda: made.started, 30)
+        try:
+            yield server.url(listener)
+        finally:
+            made.should_exit = made.force_exit = True
+            thread.join(30)
+
+
+def uvicorn_for(app):
+    return uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
+
+
+def hosting(app, port=0):
+    return running(uvicorn_for(app), port)
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def host(stack):
+    return lambda mock: stack.enter_context(hosting(mock.app))
+
+
+@pytest.fixture
+def serve(stack):
+    """genbench's own server on the mini profile, with whichever engines the workload table names."""
+
+    def start(*names, key=None, queue=16, upload_bytes=1 << 20, **options):
+        loads = [
+            plan.for_serving(name, VideoOptions(profile="mini", device="cpu", **options)) for name in names
+        ]
+        return stack.enter_context(
+            running(stack.enter_context(server.loaded(loads, key, queue, upload_bytes)))
+        )
+
+    return start
+
+
+@pytest.fixture
+def serve_doubles(serve, monkeypatch):
+    for name, path in doubles.TABLE.items():
+        monkeypatch.setitem(workloads.WORKLOADS, name, path)
+
+    def start(*names, behaviour=None, **options):
+        monkeypatch.setenv("DOUBLE", json.dumps(behaviour or {}, default=str))
+        return serve(*names, **options)
+
+    return start
+
+
+@pytest.fixture
+def connect(stack):
+    """A started endpoint system, on the mini profile."""
+
+    def start(name, url, **changes):
+        settings = resolve.settings(profiles.load(name, "mini"), VideoOptions(), "cpu")
+        workload = workloads.create(settings.model_copy(update={"endpoint": url, "poll_s": 0.01} | changes))
+        system = stack.enter_context(closing(systems.create(workload)))
+        system.start()
+        return system
+
+    return start
+
+
+@pytest.fixture
+def clips(tmp_path):
+    """A set of tones, which the mocks tell apart by their lengths."""
+    (folder := tmp_path / "clips").mkdir()
+    for seconds in SPOKEN:
+        soundfile.write(folder / f"{seconds}.wav", np.sin(np.arange(16000 * seconds) / 9) / 4, 16000)
+    rows = "".join(f"{seconds}.wav,{text}\n" for seconds, text in SPOKEN.items())
+    (folder / "metadata.csv").write_text(f"file_name,text\n{rows}")
+    return folder

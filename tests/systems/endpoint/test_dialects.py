@@ -1,0 +1,102 @@
+"""Each dialect against its vendor's mock."""
+
+import json
+
+import numpy as np
+import pytest
+
+from genbench import profiles
+from genbench.models.base import Request
+from genbench.models.whisper.family import windows
+from genbench.records import Sample
+from genbench.systems.base import complete
+from tests.systems.endpoint.vendors import SPOKEN, Sglang, Trtllm, Vllm, VllmOmni
+
+
+def expected(name):
+    wanted = profiles.load(name, "mini").generation
+    if name == "speech":
+        return {"language": "en", "temperature": 0, "max_completion_tokens": wanted.max_tokens}
+    common = {
+        "size": f"{wanted.width}x{wanted.height}",
+        "num_inference_steps": wanted.steps,
+        "guidance_scale": wanted.guidance,
+        "negative_prompt": wanted.negative_prompt,
+        "seed": 0,
+    }
+    video = {
+        "num_frames": wanted.frames,
+        "fps": wanted.fps,
+        "guidance_scale_2": wanted.guidance_2,
+        "boundary_ratio": wanted.boundary_ratio,
+        "flow_shift": wanted.flow_shift,
+        "max_sequence_length": wanted.text_tokens,
+    }
+    return common | (video if name == "video" else {})
+
+
+@pytest.mark.parametrize(
+    ("vendor", "name", "dialect", "lacks"),
+    [
+        (VllmOmni, "video", "vllm-omni", "max_sequence_length"),
+        (VllmOmni, "video", "vllm-omni-blocking", "max_sequence_length"),
+        (VllmOmni, "image", "vllm-omni", None),
+        (Vllm, "speech", "vllm", None),
+        (Sglang, "video", "sglang", "boundary_ratio"),
+        (Sglang, "image", "sglang", None),
+        (Sglang, "speech", "sglang", "max_completion_tokens"),
+        (Trtllm, "video", "trtllm", "flow_shift"),
+        (Trtllm, "video", "trtllm-blocking", "flow_shift"),
+        (Trtllm, "image", "trtllm", None),
+        (Trtllm, "speech", "trtllm", "max_completion_tokens"),
+        (Trtllm, "speech", "openai", "max_completion_tokens"),
+    ],
+)
+def test_every_setting_arrives_or_is_a_deviation(double, host, clips, vendor, name, dialect, lacks):
+    mock = vendor(name)
+    named = ["--dialect", dialect] if dialect.endswith(("blocking", "openai")) else []
+    more = ["--dataset", clips] if name == "speech" else ["--mode", "performance"]
+    run = double(name, "--endpoint", host(mock), "--samples", 3, "--poll-interval", 0.01, *named, *more)
+    assert (run.code, run.result["verdict"], len(run.lines)) == (0, "ungated", 3), run.said
+    assert json.loads((run.folder / "run.json").read_text())["settings"]["dialect"] == dialect
+    wanted = {key: value for key, value in expected(name).items() if key != lacks}
+    assert all({key: asked[key] for key in wanted} == wanted for asked in mock.understood)
+
+    deviations = run.result["deviations"]
+    unsent = " ".join(text for text in deviations if text.startswith("not sent"))
+    assert [key for key in expected(name) if key in unsent] == ([lacks] if lacks else [])
+    assert any(text.startswith("latent: cannot be sent") for text in deviations) == (name != "speech")
+    polled = name == "video" and not named
+    assert any("polling every 0.01 s" in text for text in deviations) == polled
+    assert sorted(mock.deleted) == sorted(mock.jobs) and bool(mock.jobs) == polled
+    if name == "speech":
+        assert run.result["accuracy"]["scores"]["wer"] == 0 and run.result["performance"]["tokens_per_s"] > 0
+        assert {line["index"]: line["tokens"] for line in run.lines} == {0: 4, 1: 4, 2: 6}
+
+
+@pytest.mark.parametrize("name", ["video", "image"])
+@pytest.mark.parametrize(("forced", "verdict"), [({}, "pass"), ({"num_inference_steps": 10}, "fail")])
+def test_a_server_that_drops_steps_in_silence_fails(double, host, name, forced, verdict):
+    run = double(name, "--endpoint", host(Sglang(name, **forced)), "--samples", 1)
+    assert (run.result["verdict"], "stock pipeline" in run.result["reasons"][0]) == (verdict, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "forced", "words"),
+    [
+        ("video", {"size": "48x64"}, "has the shape [17, 64, 48, 3]"),
+        ("video", {"num_frames": 16}, "has the shape [16, 48, 64, 3]"),
+        ("video", {"fps": 24}, "has 24 fps, not 16"),
+        ("image", {"size": "32x32"}, "has the shape [32, 32, 3]"),
+    ],
+)
+def test_size_frames_and_fps_are_checked(double, host, name, forced, words):
+    run = double(name, "--endpoint", host(VllmOmni(name, **forced)), "--samples", 1, "--mode", "performance")
+    assert (run.code, words in run.result["reasons"][0]) == (1, True)
+
+
+def test_long_audio_goes_in_windows(host, connect):
+    system = connect("speech", host(mock := Trtllm("speech")))
+    request = Request(Sample(index=0, text=None), windows(np.ones(16000 * 70, np.int16)))
+    assert complete(system, [request], 60)[0].data == "a window a window a window"
+    assert len(mock.understood) == 3 and "a window" not in SPOKEN.values()

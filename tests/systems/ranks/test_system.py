@@ -1,0 +1,144 @@
+"""Replicas with sleeping doubles: one queue, loopback only, and what a dead or hung one does to a run."""
+
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+from ipaddress import ip_address
+
+import numpy as np
+import psutil
+import pytest
+
+from genbench import machine
+from genbench.errors import InputError
+from genbench.records import Accelerator, Energy, Usage
+from genbench.systems.ranks import system, totals
+from genbench.systems.ranks.group import Crew, Peer
+from genbench.systems.ranks.link import Link
+from genbench.systems.ranks.replica import check_same
+from tests import processes
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and POSIX signals")
+
+TWO = ("--workers", 2, "--scenario", "offline", "--batch-size", 1)
+
+
+def ranks_of(pid=None):
+    found = psutil.Process(pid).children(recursive=True)
+    return [child for child in found if "genbench.systems.ranks.rank" in child.cmdline()]
+
+
+def test_a_slow_replica_does_not_hold_up_the_other(double, tmp_path):
+    run = double("speech", "--samples", 12, *TWO, sleep_s=2, odd_one=tmp_path / "slow", log=tmp_path / "log")
+    assert (run.code, run.result["accuracy"]["scores"]["errors"], len(run.lines)) == (0, 0, 12)
+    assert 1 <= len((tmp_path / "log").read_text().split()) < 6  # what the slow one made
+    assert not ranks_of()
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("die", "its process has ended"),
+        pytest.param("freeze", "silent for 10 s", marks=pytest.mark.slow),
+        pytest.param("hang", "has finished nothing", marks=pytest.mark.slow),
+        pytest.param("error", "fell off the bus", marks=pytest.mark.slow),
+        pytest.param("oom", "smaller --batch-size", marks=pytest.mark.slow),
+    ],
+)
+def test_one_bad_replica_ends_the_run_and_resume_finishes_it(double, monkeypatch, tmp_path, fault, words):
+    monkeypatch.setenv("GENBENCH_RANK_SILENCE_S", "10" if fault == "freeze" else "120")
+    monkeypatch.setattr(system, "LEAST_PATIENCE_S", 3 if fault == "hang" else 600)
+    run = double("image", "--samples", 6, *TWO, fault=fault, odd_one=tmp_path / "bad")
+    assert (run.code, run.result["verdict"]) == (3, "incomplete")
+    assert words in run.result["reasons"][0]
+    assert not ranks_of()
+    if fault == "die":
+        assert double("resume", run.folder).result["verdict"] == "pass"
+
+
+@pytest.mark.parametrize("number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL])
+def test_ranks_listen_on_loopback_and_end_with_the_leader(plain_profile, tmp_path, number):
+    path = tmp_path / "run"
+    arguments = ["video", "--profile", plain_profile, "--samples", 4, "--ranks", 2, "--output", path]
+    leader = processes.start(arguments, fault="hang", fault_from=1)
+    processes.until(lambda: (path / "samples.jsonl").exists(), seconds=300)
+    ranks = ranks_of(leader.pid)
+    sockets = [one for process in (*ranks, psutil.Process(leader.pid)) for one in process.net_connections()]
+    assert len(ranks) == 2 and any(one.status == "LISTEN" for one in sockets)
+    assert all(ip_address(one.laddr.ip).is_loopback for one in sockets)
+    os.kill(leader.pid, number)
+    assert processes.wait(leader, 30) in (130, -signal.SIGKILL)
+    processes.until(lambda: not any(map(processes.is_alive, ranks)), seconds=30)
+    assert json.loads((path / "result.json").read_text())["verdict"] == "incomplete"
+
+
+@pytest.fixture
+def links():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        ends = Link(socket.create_connection(listener.getsockname())), Link(listener.accept()[0])
+    yield ends
+    for end in ends:
+        end.close()
+
+
+def test_arrays_cross_a_link_whole(links):
+    arrays = [
+        np.arange(3_000_000, dtype=np.int16)[::3],
+        np.zeros((0, 3), np.uint8),
+        np.eye(3, dtype=np.uint8).T,
+    ]
+    links[0].send("jobs", arrays, text="\u732b\n")
+    message, received = links[1].expect()
+    assert message == {"kind": "jobs", "text": "\u732b\n"}
+    assert [(one.dtype, one.shape, one.tobytes()) for one in received] == [
+        (one.dtype, one.shape, one.tobytes()) for one in arrays
+    ]
+    threading.Timer(0.1, links[0].close).start()
+    with pytest.raises(ConnectionError):
+        links[1].expect()
+
+
+def test_a_process_that_was_not_invited_is_turned_away(links):
+    links[0].send("hello", token="guess", rank=0, node=0, host="elsewhere")
+    with pytest.raises(ConnectionError, match="not invited"):
+        Crew()._greet(links[1])
+
+
+def test_each_process_needs_an_accelerator_of_its_own(monkeypatch):
+    cards = [Accelerator(device=f"cuda:{number}", name="card", memory_bytes=1) for number in range(4)]
+    monkeypatch.setattr(machine, "accelerators", lambda: cards)
+    assert machine.rank_devices("cuda:2", 2) == ["cuda:2", "cuda:3"]
+    with pytest.raises(InputError, match="has 2 from cuda:2 on"):
+        machine.check_processes("cuda:2", 3)
+    for name, value in {"TORCHELASTIC_RUN_ID": "x", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"}.items():
+        monkeypatch.setenv(name, value)
+    assert machine.check_processes("cuda:0", 8) == 4
+    with pytest.raises(InputError, match="torchrun started 8 processes"):
+        machine.check_processes("cuda:0", 4)
+
+
+def test_machines_must_have_the_same_libraries():
+    check_same("version of", {"python": "3.11", "torch": "2"}, {"python": "3.12", "torch": "2"})
+    with pytest.raises(Exception, match="version of torch is 3, but the first machine's is 2"):
+        check_same("version of", {"torch": "2"}, {"torch": "3"})
+
+
+def test_energy_adds_up_over_machines_and_names_one_that_has_none():
+    peers = [Peer(None, rank, node, "host") for rank, node in enumerate([0, 0, 1, 2])]
+    read = [
+        Energy(joules=joules, seconds=2, scope="GPUs only", sources={"cuda:0": joules}) for joules in (5, 7)
+    ]
+    usages = [
+        Usage(energy=read[0], peak_device_bytes=3),
+        Usage(peak_device_bytes=9),
+        Usage(energy=read[1]),
+        Usage(),
+    ]
+    total = totals.usage(peers, usages)
+    assert (total.energy.joules, total.peak_device_bytes) == (12, 9)
+    assert total.energy.sources == {"node 0 cuda:0": 5, "node 1 cuda:0": 7}
+    assert "Node 2: not measured" in total.energy.scope
+    assert totals.usage(peers, [Usage()] * 4).energy is None
