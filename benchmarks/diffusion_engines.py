@@ -24,15 +24,14 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from genbench import machine, profiles, seeded
-from genbench.models import architectures
-from genbench.models import random_weights as seeded_models
+from genbench.models import architectures, random_weights
 from genbench.models.base import TORCH_DTYPES
 from genbench.models.diffusion.fast import choice, devices, packed, rewrite
 from genbench.models.sdxl import blocks as sdxl
 from genbench.records import Settings
 
 PROMPT_TOKENS = 40  # of Wan's 512; the pipeline fills the rest with zeros
-LEAST_DB = {"fp32": 80, "fp16": 40, "bf16": 28}  # of agreement; under this the rewritten network is wrong
+MIN_DB = {"fp32": 80, "fp16": 40, "bf16": 28}  # of agreement; under this the rewritten network is wrong
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ def build(case: Case, dtype: torch.dtype, device: torch.device) -> Any:
     from accelerate import init_empty_weights
 
     with init_empty_weights():
-        network = seeded_models.construct(case.network)
+        network = random_weights.construct(case.network)
     wide = set(network._keep_in_fp32_modules or ())
     weights = {
         name: seeded.weight("benchmark", name, value.shape).to(
@@ -100,7 +99,7 @@ def one_pass(case: Case, network: Any, dtype: torch.dtype, device: torch.device)
 
 def operations(case: Case) -> int:
     with torch.device("meta"):
-        network = seeded_models.construct(case.network)
+        network = random_weights.construct(case.network)
     case.deepen(network)
     with FlopCounterMode(display=False) as counter:
         one_pass(case, network, torch.float32, torch.device("meta"))()
@@ -169,10 +168,8 @@ def race(case: Case, dtype_name: Any, options: argparse.Namespace) -> None:
         )
     print(f"  ratio           {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
     print(f"  agreement       {agreement_db:.0f} dB", flush=True)
-    if not agreement_db >= LEAST_DB[dtype_name]:
-        raise SystemExit(
-            f"The two networks disagree: {LEAST_DB[dtype_name]} dB is the least for {dtype_name}."
-        )
+    if not agreement_db >= MIN_DB[dtype_name]:
+        raise SystemExit(f"The two networks disagree: {MIN_DB[dtype_name]} dB is the least for {dtype_name}.")
     if options.profile:
         for name, one in zip(("stock", "fast"), passes, strict=True):
             print(f"  {name}: {profile(one)}")
@@ -192,7 +189,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--networks", nargs="+", choices=["wan", "sdxl"], default=["wan", "sdxl"])
-    parser.add_argument("--dtypes", nargs="+", choices=list(LEAST_DB), default=["bf16", "fp32"])
+    parser.add_argument("--dtypes", nargs="+", choices=list(MIN_DB), default=["bf16", "fp32"])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int, help="default: every core")
     parser.add_argument("--rounds", type=int, default=3)

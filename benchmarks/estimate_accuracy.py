@@ -17,19 +17,19 @@ from pathlib import Path
 
 from genbench.cli import console
 from genbench.models.architectures import ARCHITECTURES
-from genbench.names import WorkloadName
-from genbench.options import ImageOptions, Options, SpeechOptions, VideoOptions
+from genbench.names import TaskName
+from genbench.options import Options
 from genbench.run import bench, plan
 from genbench.run.estimate import project
 from genbench.systems.base import complete
 
 TOLERANCE = 0.15
-OPTIONS = {"video": VideoOptions, "image": ImageOptions, "speech": SpeechOptions}
+OPTIONS = {"video": Options, "image": Options, "speech": Options}
 
 
 @dataclass(frozen=True)
 class Configuration:
-    workload: WorkloadName
+    workload: TaskName
     changes: str  # to the mini profile
     samples: int  # in each measurement
     budget_s: float

@@ -30,7 +30,7 @@ from genbench.errors import InputError
 FAST = "--engine fast"
 OFFLINE = "--scenario offline --batch-size 2"  # with three samples, the last batch is ragged
 LOSSY_DB = 30  # fp8 and step caching may cost the narrow mini networks more than the gate allows
-LEAST_AGREEMENT = 0.9  # of characters; seeded weights leave near-ties, which rounding may break either way
+MIN_AGREEMENT = 0.9  # of characters; seeded weights leave near-ties, which rounding may break either way
 PROFILE = "mini.toml"  # without the shipped baseline, so that a run makes only the samples that it times
 SPEECH_YARDSTICK = "speech mini on the CPU"
 # A refusal that says one of these is about what is installed, not a fault. "it fails here" is a fault.
@@ -212,7 +212,7 @@ def find_faults(
         yield "fidelity was not measured"
     if check.least_db and (fidelity_db or 0) < check.least_db:
         yield f"fidelity is under {check.least_db} dB"
-    if agreement is not None and agreement < LEAST_AGREEMENT:
+    if agreement is not None and agreement < MIN_AGREEMENT:
         yield "the transcripts are not the CPU's"
     if check.wants_energy and not result["performance"]["joules_per_sample"]:
         yield "energy was not measured"

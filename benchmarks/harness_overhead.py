@@ -24,8 +24,8 @@ from genbench import loadgen_log, machine
 from genbench.cli import console
 from genbench.drivers.loadgen import Completed
 from genbench.models.diffusion.family import Diffusion
-from genbench.names import Scenario, WorkloadName
-from genbench.options import VideoOptions
+from genbench.names import Scenario, TaskName
+from genbench.options import Options
 from genbench.records import Traffic
 from genbench.run import bench, plan
 from genbench.run.writer import Writer
@@ -42,26 +42,26 @@ class Inside(bench.Discard):
         self.seconds += sum(completed.output.stages_s.values())
 
 
-def measure(name: WorkloadName, scratch: Path) -> dict[str, list[float]]:
-    options = VideoOptions(profile="mini", device="cpu", mode="performance", samples=SAMPLES, output=scratch)
+def measure(name: TaskName, scratch: Path) -> dict[str, list[float]]:
+    options = Options(profile="mini", device="cpu", mode="performance", samples=SAMPLES, output=scratch)
     made = plan.make(name, options, "")
-    folder, workload, samples = RunFolder(scratch, made.run), made.workload, made.run.samples
-    assert isinstance(workload, Diffusion)
-    machine.use_threads(workload.settings.threads)
-    pipeline = workload.pipeline(torch.device("cpu"), torch.float32)
+    folder, family, samples = RunFolder(scratch, made.run), made.family, made.run.samples
+    assert isinstance(family, Diffusion)
+    machine.use_threads(family.settings.threads)
+    pipeline = family.pipeline(torch.device("cpu"), torch.float32)
     ratios: dict[str, list[float]] = defaultdict(list)
 
     def bare() -> float:
         began = time.perf_counter()
         for sample in samples:
-            arguments = workload.arguments(pipeline, [sample.text or ""], workload.latent.clone())
+            arguments = family.arguments(pipeline, [sample.text or ""], family.latent.clone())
             pixels = pipeline(**arguments, output_type="np", return_dict=False)[0][0]
-            workload.quantise(torch.from_numpy(pixels))
+            family.quantise(torch.from_numpy(pixels))
         return (time.perf_counter() - began) / SAMPLES
 
     def harness(scenario: Scenario, saving: bool) -> float:
         inside = Inside()
-        with closing(Writer(folder, workload, lambda amount: None, timing=0)) as writer:
+        with closing(Writer(folder, family.task, lambda amount: None, timing=0)) as writer:
             loaded.test(samples, Traffic(scenario=scenario), scratch, writer if saving else inside)
         log = loadgen_log.read(scratch)
         seconds = (
@@ -78,7 +78,7 @@ def measure(name: WorkloadName, scratch: Path) -> dict[str, list[float]]:
         "offline with saving": partial(harness, "offline", True),
     }
     chance = random.Random(scratch.name)
-    with bench.started(workload, None) as loaded:
+    with bench.started(family, None) as loaded:
         for _ in range(ROUNDS + 1):
             seconds = {way: ways[way]() for way in chance.sample(list(ways), len(ways))}
             for way in list(ways)[1:]:

@@ -34,7 +34,7 @@ from genbench import machine
 from genbench.metrics.wer import WerChecker
 from genbench.models.base import Placement, Request
 from genbench.models.whisper import network as whisper_model
-from genbench.models.whisper.family import Speech
+from genbench.models.whisper.family import Whisper
 from genbench.records import Generation, Settings
 
 CPU = torch.device("cpu")
@@ -66,9 +66,11 @@ class Lap:
     stages_s: dict[str, float]
 
 
-def speech(model: str, **settings: object) -> Speech:
+def speech(model: str, **settings: object) -> Whisper:
     generation = Generation(language="en", max_tokens=MAX_TOKENS)
-    return Speech(Settings(workload="speech", model=model, generation=generation, **settings))
+    return Whisper(
+        Settings(workload="speech", family="whisper", model=model, generation=generation, **settings)
+    )
 
 
 def load_ours(contender: Contender) -> Transcribe:
@@ -242,7 +244,9 @@ def compare(options: argparse.Namespace, track: Track) -> None:
         return Contender(engine, batch_size, options.model, options.threads)
 
     workload = speech(options.model)
-    requests = [workload.request(sample) for sample in workload.inputs(options.folder, pack=True).samples]
+    requests = [
+        workload.request(sample) for sample in workload.task.inputs(options.folder, pack=True).samples
+    ]
     requests = requests[: options.clips]
     clock = "one thread, CPU time" if options.threads == 1 else f"{options.threads} threads, wall time"
     print(f"{options.model} on {machine.describe().cpu}, {clock}, torch {torch.__version__}")

@@ -1,6 +1,23 @@
 """Quality-gated benchmarks of video, image and speech generation.
 
-The command line and the run folder are the public interface. Every module is internal.
+The public interface is the command line, the run folder and the names in `__all__`. Every module is internal.
 """
 
-__version__ = "0.1.0"
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from genbench.errors import InputError
+from genbench.plugin import EngineRequest, EngineSettings
+
+if TYPE_CHECKING:
+    from genbench.api import Result, benchmark, load_result
+
+__all__ = ["EngineRequest", "EngineSettings", "InputError", "Result", "benchmark", "load_result"]
+__version__ = "0.2.0"
+
+
+def __getattr__(name: str) -> Any:
+    """Import the API on first use, so that `genbench --help` stays quick."""
+    if name in __all__:
+        return getattr(import_module("genbench.api"), name)
+    raise AttributeError(f"module 'genbench' has no attribute {name!r}")

@@ -9,7 +9,16 @@ from typing import Any
 from genbench import gate, loadgen_log, stats
 from genbench.assets import digest
 from genbench.records import Deviation, Finished, History, Run, Scores, Startup, Usage, Work
-from genbench.result import STAND_IN_NOTE, STANDING, Accuracy, Check, Latency, Performance, Result, Setup
+from genbench.result import (
+    RANDOM_SCORING_NOTE,
+    STANDING,
+    Accuracy,
+    Check,
+    Latency,
+    Performance,
+    Result,
+    Setup,
+)
 from genbench.store import RunFolder
 
 WORST_SHOWN = 5
@@ -112,6 +121,7 @@ def result(folder: RunFolder) -> Result:
         work=next((line.work for line in [*timed, *kept.values()]), Work()),
         setup=_setup(run, history),
         audits={test: "pass" if audit.passed else "fail" for test, audit in audits.items()},
+        folder=folder.path.absolute(),
     )
 
 
@@ -202,7 +212,7 @@ def _accuracy(folder: RunFolder, scores: Scores) -> Accuracy:
         },
         fidelity_db=min(scores.fidelity_db.values(), default=None),
         judges=scores.judges,
-        note=None if folder.run.judging.judges == "mlperf" else STAND_IN_NOTE,
+        note=None if folder.run.judging.judges == "mlperf" else RANDOM_SCORING_NOTE,
     )
 
 
@@ -224,7 +234,7 @@ def _quality_checks(folder: RunFolder, scores: Scores, accuracy: Accuracy) -> li
 
 def _why_ungated(run: Run, scores: Scores | None) -> str:
     if run.seeded:
-        return "The weights are seeded, so there is no quality to check."
+        return "The weights are random, so there is no quality to check."
     if scores is None:
         return "The outputs were not scored. `genbench score RUN` scores those that were kept."
     if run.target:

@@ -24,10 +24,10 @@ RAPL_FOLDERS = (Path("/sys/class/powercap/intel-rapl"), Path("/zeus_sys/class/po
 POLL_S = 5.0
 OPEN_WAIT_S = 20.0
 READ_WAIT_S = 1.0
-LEAST_S = 1.0  # a GPU's counter moves only about ten times a second
+MIN_S = 1.0  # a GPU's counter moves only about ten times a second
 AMD_CHECK_S = 0.5
-MOST_ACCELERATOR_W = 5000  # a counter that implies more has jumped
-MOST_CPU_W = 1000
+MAX_ACCELERATOR_W = 5000  # a counter that implies more has jumped
+MAX_CPU_W = 1000
 
 
 class Unusable(Exception):
@@ -39,7 +39,7 @@ class Counter:
     name: str
     part: str  # the hardware that it covers; counters of one part are the same counter
     joules: Callable[[], float]
-    most_watts: float = MOST_ACCELERATOR_W
+    most_watts: float = MAX_ACCELERATOR_W
     range_j: float | None = None  # at which it wraps to zero
 
 
@@ -52,7 +52,7 @@ class Tally:
 
     def add(self, reading: float) -> None:
         counter, now = self.counter, time.monotonic()
-        most = counter.most_watts * max(now - self.read_at, LEAST_S)
+        most = counter.most_watts * max(now - self.read_at, MIN_S)
         gain = reading - self.last
         if counter.range_j:
             if most >= counter.range_j:
@@ -112,7 +112,7 @@ class Meter:
         seconds = time.monotonic() - self._began
         self._stopping.set()
         wait(following.values(), READ_WAIT_S)
-        if following and seconds < LEAST_S:
+        if following and seconds < MIN_S:
             log.info(
                 "Energy is not measured: the timing was too short for the counters. Time more --samples."
             )
@@ -239,7 +239,7 @@ def _processors(folder: Path) -> list[Counter]:
         for name, file in ((f"CPU {package}", cpu.rapl_file), (f"DRAM of {package}", cpu.dram)):
             if file:
                 read = partial(_microjoules_file, Path(file.energy_uj_path))
-                counters.append(Counter(name, name, read, MOST_CPU_W, file.max_energy_range_uj / 1e6))
+                counters.append(Counter(name, name, read, MAX_CPU_W, file.max_energy_range_uj / 1e6))
     return counters
 
 

@@ -22,6 +22,10 @@ class RunError(GenbenchError):
     """The run cannot go on: the verdict is `incomplete`, exit 3."""
 
 
+class EngineError(RunError):
+    """The user's engine raised an exception. Its traceback is saved in the run folder."""
+
+
 class Interrupted(BaseException):
     """A signal or the time limit asked the run to stop. Not an Exception, so that no library swallows it."""
 
@@ -33,3 +37,8 @@ class Interrupted(BaseException):
 def explain(error: "ValidationError") -> str:
     """pydantic's complaints, on one line."""
     return "; ".join(f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors()[:5])
+
+
+def first_line(error: BaseException) -> str:
+    """The first line of an error's message, or the name of its class if it has none."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import psutil
 
 from genbench import __version__
-from genbench.errors import InputError
+from genbench.errors import InputError, first_line
 from genbench.records import Accelerator, Machine
 
 if TYPE_CHECKING:
@@ -192,6 +192,13 @@ def release(device: "torch.device") -> None:
         torch.get_device_module(device).empty_cache()
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    # Only CUDA and XPU have a class for it. torch's CPU and MPS allocators raise a plain RuntimeError.
+    return isinstance(error, MemoryError) or bool(
+        re.search("out of memory|allocate memory", first_line(error))
+    )
+
+
 def other_users(device: "torch.device") -> str | None:
     """A warning if another process holds memory on the device. Call it before loading anything."""
     import torch
@@ -209,6 +216,16 @@ def other_users(device: "torch.device") -> str | None:
         f"Another process holds about {taken / 1e9:.0f} GB on {device}, and may slow this run or starve it. "
         "Stop that process, or choose another --device."
     )
+
+
+def reset_peak(device: "torch.device") -> None:
+    """Forget the memory that an earlier run in this process used."""
+    import torch
+
+    if device.type in ("cuda", "xpu"):
+        torch.get_device_module(device).reset_peak_memory_stats(device)
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")  # Linux then resets VmHWM
 
 
 def peak_device_bytes(device: "torch.device") -> int | None:

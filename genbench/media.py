@@ -11,7 +11,7 @@ from PIL import Image
 from genbench.errors import BrokenOutput
 
 VIDEO_CRF = 25
-MOST_PIXELS = 2_000_000_000  # of one video, which is held whole: a minute of 1080p at 16 fps
+MAX_PIXELS = 2_000_000_000  # of one video, which is held whole: a minute of 1080p at 16 fps
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ def read_video(path: Path) -> Video:
             frames, pixels = [], 0
             for frame in container.decode(stream):
                 frames.append(frame)
-                if (pixels := pixels + frame.width * frame.height) > MOST_PIXELS:
-                    raise BrokenOutput(f"{path.name} is too long: it holds over {MOST_PIXELS:,} pixels")
+                if (pixels := pixels + frame.width * frame.height) > MAX_PIXELS:
+                    raise BrokenOutput(f"{path.name} is too long: it holds over {MAX_PIXELS:,} pixels")
             declared, fps = stream.frames, stream.average_rate
     except FileNotFoundError:
         raise BrokenOutput(f"{path.name} is missing") from None

@@ -2,12 +2,13 @@
 
 from typing import Literal
 
-WorkloadName = Literal["video", "image", "speech"]
+TaskName = Literal["video", "image", "speech"]
 Scenario = Literal["single-stream", "offline", "server", "multi-stream"]
 Mode = Literal["both", "performance", "accuracy"]
 Dtype = Literal["fp32", "bf16", "fp16", "fp8"]
 Offload = Literal["none", "model", "layers"]
 
+BUILT_IN_ENGINES = ("reference", "fast")
 LOADGEN_SCENARIOS: dict[Scenario, str] = {
     "single-stream": "SingleStream",
     "offline": "Offline",

@@ -1,109 +1,339 @@
-"""What a user can ask of a run. The docstrings are the command line's help."""
+"""Every option of a run, declared once.
 
-from dataclasses import dataclass
+The command line, the Python API and sweeps all read these declarations. An option in one of the first four classes
+is also a field of the record that inherits from that class, which is how it reaches its user and run.json.
+`--help` imports this module, so it imports nothing heavy.
+"""
+
+import re
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from genbench.names import Dtype, Mode
+from annotated_types import Ge, Gt, Le
+
+from genbench.errors import InputError
+from genbench.names import BUILT_IN_ENGINES, LOADGEN_SCENARIOS, Dtype, Mode, Scenario, TaskName
+
+Count = Annotated[int, Gt(0)]
+Positive = Annotated[float, Gt(0)]
+
+PROMPTED: tuple[TaskName, ...] = ("video", "image")
+SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Limits:
-    time_limit: str | None = None
-    """Stop cleanly after this long, such as 90s, 45m or 8h. `genbench resume` goes on from there."""
-    sample_timeout: str | None = None
-    """Give up when no sample finishes for this long. Default: ten times the warm-up, and at least 10m."""
+def option(
+    default: Any,
+    text: str,
+    *,
+    tasks: tuple[TaskName, ...] | None = None,
+    commands: str = "run",
+    parse: Callable[[Any], Any] | None = None,
+) -> Any:
+    """Declare an option, with its help text, the tasks that have it (default: all) and the commands that take it.
+
+    `parse` turns what the user typed into the option's value, and raises ValueError with the remedy.
+    """
+    return field(
+        default=default, metadata={"help": text, "tasks": tasks, "commands": commands.split(), "parse": parse}
+    )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    samples: int | None = None
-    """How many distinct samples to time. With --mode accuracy, how many to score."""
-    scenario: str | None = None
-    """single-stream, offline, server or multi-stream. Default: single-stream; for speech, offline."""
-    mode: Mode = "both"
-    """Time, score, or both."""
-    profile: str = "auto"
-    """A named model, settings, inputs and target, or a TOML file. auto: reference if it fits, else mini."""
-    output: Path | None = None
-    """The run folder. Default: a new one under results/."""
-    baseline: Path | None = None
-    """An earlier scored run to gate against."""
-    score_later: bool = False
-    """Make every output but leave the scoring to `genbench score`, perhaps on another machine."""
-    rules: Literal["genbench", "mlperf"] = "genbench"
-    """mlperf: LoadGen's official 600 s settings, and a separate accuracy run."""
-    model: str | None = None
-    """A Hub id or a folder, in place of the profile's."""
-    weights: Literal["real", "seeded"] = "real"
-    """seeded: the profile's architecture at full size, with no download. Never gated."""
-    dtype: Dtype | None = None
-    """Default: fp32 on a CPU; on an accelerator bf16 for video, else fp16."""
-    device: str | None = None
-    """cpu, cuda, cuda:1, xpu or mps. ROCm's devices are named cuda. Default: the first accelerator."""
-    batch_size: int | None = None
-    """The most samples that one replica works on at once, or that Offline sends an endpoint at once."""
-    threads: int | None = None
-    """CPU threads for each process. Default: the profile's, else every core."""
-    engine: Literal["reference", "fast"] = "reference"
-    """reference computes what MLPerf's reference does; fast gives the same quality sooner."""
-    optimise: str | None = None
-    """For --engine fast: optimisations to demand or forbid, such as compile,no-fused-qkv."""
-    sweep: str | None = None
-    """Run a grid and name the fastest point that passes, such as "dtype=fp32,bf16 engine=reference,fast"."""
-    workers: int = 1
-    """Replicas of the model, one per device."""
-    endpoint: str | None = None
-    """The address of a server to measure, in place of this machine. Its key goes in GENBENCH_API_KEY."""
-    dialect: str | None = None
-    """Which server's API the endpoint speaks, such as vllm-omni or sglang. Default: the one that it names."""
-    poll_interval: float = 0.1
-    """Seconds between asking an endpoint whether a video is ready."""
-    request_timeout: str | None = None
-    """Fail a sample that an endpoint has not finished in this long. Default: five warm-ups, and at least 5m."""
-    system: Path | None = None
-    """A JSON or TOML file that describes the endpoint's hardware."""
-    target_qps: float | None = None
-    """Server: queries per second. Default: search for the highest rate that holds the bound."""
-    latency_bound: float | None = None
-    """Server: the p99 latency to hold, in seconds."""
-    samples_per_query: int = 8
-    """MultiStream: samples in each query."""
+def seconds(text: object) -> float:
+    match = re.fullmatch(r"([\d.]+(?:e[+-]?\d+)?) ?([smhd]?)", str(text).strip().lower())
+    if not match or not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e.*)?", match[1]) or not float(match[1]):
+        raise ValueError("is not a length of time of more than 0. Write it as 90s, 45m or 8h")
+    return float(match[1]) * SECONDS[match[2]]
+
+
+def _scenario(text: object) -> Scenario:
+    for name, official in LOADGEN_SCENARIOS.items():
+        if re.sub("[-_ ]", "", str(text)).lower() == official.lower():
+            return name
+    raise ValueError(f"is not a scenario. Use one of {', '.join(LOADGEN_SCENARIOS)}")
+
+
+def _engine(text: object) -> object:
+    if text not in BUILT_IN_ENGINES and not re.fullmatch(r".+:[^:/\\]+", str(text)):
+        raise ValueError(
+            f"is not an engine. Use {', '.join(BUILT_IN_ENGINES)}, FILE.py:NAME or package.module:NAME"
+        )
+    return text
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageOptions(Options):
-    prompts: str | None = None
-    """A txt, CSV, TSV, JSON or JSON Lines file, or a known set: vbench, coco."""
-    steps: int | None = None
-    """Denoising steps."""
-    guidance: float | None = None
-    """The guidance scale. 1 turns guidance off."""
-    latent: str | None = None
-    """The initial noise: a .pt, .npy or .safetensors file, or seed:N."""
-    offload: Literal["auto", "none", "model", "layers"] = "auto"
-    """Keep whole networks, or all but one layer, in host memory. auto: only if the device is too small."""
-    step_cache: float | None = None
-    """Open division: reuse the last step's work when the first block changes by less than this share."""
-    ranks: int = 1
-    """Processes that share each sample."""
-    parallel: Literal["auto", "guidance", "ulysses"] = "auto"
-    """How the ranks share it. auto: the two guidance passes first, then the sequence."""
+class GenerationOptions:
+    """What decides an output. Each replaces the profile's value of that name."""
+
+    fps: Count | None = option(
+        None, "The videos' frame rate. Default: the profile's.", tasks=("video",), commands="score"
+    )
+    steps: Annotated[int, Gt(0), Le(999)] | None = option(
+        None, "Denoising steps.", tasks=PROMPTED, commands="run serve estimate"
+    )
+    guidance: Annotated[float, Ge(0)] | None = option(
+        None, "The guidance scale. 1 turns guidance off.", tasks=PROMPTED, commands="run serve"
+    )
+    language: str | None = option(
+        None,
+        "The spoken language's code, such as de. Default: en.",
+        tasks=("speech",),
+        commands="run serve score",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class VideoOptions(ImageOptions):
-    scorer: Literal["native", "official"] = "native"
-    """official runs the unmodified vbench package, in an environment of its own."""
-    variant: Literal["reference", "endpoints"] = "reference"
-    """Whose VBench to reproduce: that of mlcommons/inference or of mlcommons/endpoints."""
+class SystemOptions:
+    """What makes the outputs, and where."""
+
+    engine: str = option(
+        "reference",
+        "reference computes what MLPerf's reference does, and fast gives the same quality sooner. "
+        "FILE.py:NAME or package.module:NAME runs your own code.",
+        commands="run serve resume audit",
+        parse=_engine,
+    )
+    step_cache: Positive | None = option(
+        None,
+        "Open division: reuse the last step's work when the first block changes by less than this share.",
+        tasks=PROMPTED,
+    )
+    threads: Count | None = option(
+        None,
+        "CPU threads for each process. Default: the profile's, else every core.",
+        commands="run serve estimate",
+    )
+    workers: Count = option(1, "Replicas of the model, one on each device.", commands="run serve")
+    ranks: Count = option(1, "Processes that share each sample.", tasks=PROMPTED, commands="run serve")
+    parallel: Literal["auto", "guidance", "ulysses"] = option(
+        "auto",
+        "How the ranks share it. auto: the two guidance passes first, then the sequence.",
+        tasks=PROMPTED,
+    )
+    endpoint: str | None = option(
+        None,
+        "The address of a server to measure, in place of this machine. Its key goes in GENBENCH_API_KEY.",
+    )
+    dialect: str | None = option(
+        None,
+        "Which server's API the endpoint speaks, such as vllm-omni or sglang. Default: the one that it names.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpeechOptions(Options):
-    dataset: str | None = None
-    """A folder of audio, a manifest, or the known set librispeech."""
-    pack: bool = False
-    """Join utterances into clips of up to 30 s, as MLPerf does."""
-    language: str | None = None
-    """The spoken language's code, such as de. Default: en."""
+class TrafficOptions:
+    """How LoadGen issues the samples."""
+
+    mode: Mode = option("both", "Time, score, or both.")
+    rules: Literal["genbench", "mlperf"] = option(
+        "genbench", "mlperf: LoadGen's official 600 s settings, and a separate accuracy run."
+    )
+    target_qps: Positive | None = option(
+        None, "Server: queries per second. Default: search for the highest rate that holds the bound."
+    )
+    samples_per_query: Count = option(8, "MultiStream: samples in each query.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringOptions:
+    """How the outputs are scored."""
+
+    scorer: Literal["native", "official"] = option(
+        "native",
+        "official runs the unmodified vbench package, in an environment of its own.",
+        tasks=("video",),
+        commands="run score rescore fetch",
+    )
+    variant: Literal["reference", "endpoints"] = option(
+        "reference",
+        "Whose VBench to reproduce: that of mlcommons/inference or of mlcommons/endpoints.",
+        tasks=("video",),
+        commands="run score rescore",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(ScoringOptions, TrafficOptions, SystemOptions, GenerationOptions):
+    """All the options. Those declared here are resolved against the profile and the machine before they are used."""
+
+    samples: Count | None = option(
+        None,
+        "How many distinct samples to time. With --mode accuracy, how many to score.",
+        commands="run score estimate",
+    )
+    scenario: Scenario | None = option(
+        None,
+        "single-stream, offline, server or multi-stream. Default: single-stream; for speech, offline.",
+        commands="run estimate",
+        parse=_scenario,
+    )
+    profile: str = option(
+        "auto",
+        "A named model, settings, inputs and target, or a TOML file. auto: reference if it fits, else mini.",
+        commands="run serve score estimate fetch",
+    )
+    output: Path | None = option(
+        None, "The run folder. Default: a new one under results/.", commands="run score"
+    )
+    baseline: Path | None = option(
+        None, "An earlier scored run to gate against.", commands="run score rescore"
+    )
+    model: str | None = option(
+        None, "A Hub id or a folder, in place of the profile's.", commands="run serve score fetch"
+    )
+    weights: Literal["real", "random", "seeded"] = option(
+        "real",
+        "random: the profile's architecture at full size, with no download and no quality check. Also: seeded.",
+    )
+    prompts: str | None = option(
+        None,
+        "A txt, CSV, TSV, JSON or JSON Lines file, or a known set: vbench, coco.",
+        tasks=PROMPTED,
+        commands="run score fetch",
+    )
+    dataset: str | None = option(
+        None,
+        "A folder of audio, a manifest, or the known set librispeech.",
+        tasks=("speech",),
+        commands="run score fetch",
+    )
+    pack: bool = option(
+        False,
+        "Join utterances into clips of up to 30 s, as MLPerf does.",
+        tasks=("speech",),
+        commands="run score",
+    )
+    latent: str | None = option(
+        None, "The initial noise: a .pt, .npy or .safetensors file, or seed:N.", tasks=PROMPTED
+    )
+    dtype: Dtype | None = option(
+        None,
+        "Default: fp32 on a CPU, and the profile's on an accelerator.",
+        commands="run serve estimate fetch",
+    )
+    device: str | None = option(
+        None,
+        "cpu, cuda, cuda:1, xpu or mps. ROCm's devices are named cuda. Default: the first accelerator.",
+        commands="run serve score rescore estimate",
+    )
+    batch_size: Count | None = option(
+        None,
+        "The most samples that one replica works on at once, or that Offline sends an endpoint at once.",
+        commands="run serve estimate",
+    )
+    offload: Literal["auto", "none", "model", "layers"] = option(
+        "auto",
+        "Keep whole networks, or all but one layer, in host memory. auto: only if the device is too small.",
+        tasks=PROMPTED,
+    )
+    optimise: str | None = option(
+        None,
+        "For --engine fast: optimisations to demand or forbid, such as compile,no-fused-qkv.",
+        commands="run serve",
+    )
+    sweep: str | None = option(
+        None,
+        'Run a grid and name the fastest point that passes, such as "dtype=fp32,bf16 engine=reference,fast".',
+    )
+    score_later: bool = option(
+        False, "Make every output but leave the scoring to `genbench score`, perhaps on another machine."
+    )
+    latency_bound: Positive | None = option(
+        None, "Server: the p99 latency to hold, such as 20s.", parse=seconds
+    )
+    poll_interval: Positive = option(0.1, "Seconds between asking an endpoint whether a video is ready.")
+    request_timeout: Positive | None = option(
+        None,
+        "Fail a sample that an endpoint has not finished in this long. Default: five warm-ups, and at least 5m.",
+        parse=seconds,
+    )
+    system: Path | None = option(None, "A JSON or TOML file that describes the endpoint's hardware.")
+    time_limit: Positive | None = option(
+        None,
+        "Stop cleanly after this long, such as 90s, 45m or 8h. `genbench resume` goes on from there.",
+        commands="run resume",
+        parse=seconds,
+    )
+    sample_timeout: Positive | None = option(
+        None,
+        "Give up when no sample finishes for this long. Default: ten times the warm-up, and at least 10m.",
+        commands="run resume audit",
+        parse=seconds,
+    )
+
+    @property
+    def random_weights(self) -> bool:
+        return self.weights != "real"
+
+    def values(self, group: type) -> dict[str, Any]:
+        """The options of one of the first four classes that have a value, by name."""
+        pairs = ((one.name, getattr(self, one.name)) for one in fields(group))
+        return {name: value for name, value in pairs if value is not None}
+
+
+# In the order of --help, which begins with those of Options itself.
+DECLARED: dict[str, Field[Any]] = {
+    one.name: one for one in sorted(fields(Options), key=lambda one: one.name not in Options.__annotations__)
+}
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def accepted(command: str, task: TaskName | None = None) -> list[str]:
+    """The names of the options that a command takes, for one task or for any."""
+    return [
+        name
+        for name, one in DECLARED.items()
+        if command in one.metadata["commands"] and (task is None or task in (one.metadata["tasks"] or [task]))
+    ]
+
+
+def parse(given: Mapping[str, Any], task: TaskName | None = None, command: str = "run") -> Options:
+    """Check and convert options as a user gave them, or raise InputError. None counts as not given."""
+    from pydantic import TypeAdapter, ValidationError
+
+    values = {name: value for name, value in given.items() if value is not None}
+    for name, value in values.items():
+        if name not in DECLARED:
+            raise InputError(f"There is no option {name!r}. `genbench {task} --help` lists them.")
+        if name not in accepted(command, task):
+            subject = (
+                task if name in accepted(command) else "this run folder" if command == "rescore" else command
+            )
+            raise InputError(f"{flag(name)} does not apply to {subject}. Leave it out.")
+        try:
+            values[name] = (DECLARED[name].metadata["parse"] or _plain)(value)
+        except ValueError as error:
+            raise InputError(f"{flag(name)} {value} {error}.") from None
+    try:
+        return TypeAdapter(Options).validate_python(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        rule = (
+            fault["msg"]
+            .replace("Input should be greater than 0", "must be more than 0")
+            .replace("Input should", "must")
+        )
+        raise InputError(f"{flag(str(fault['loc'][0]))} {rule}, not {fault['input']}.") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float) and not abs(value) < float("inf"):
+        raise ValueError("is not a number of more than 0. Give a finite one")
+    return str(value) if isinstance(value, Path) else value
+
+
+def as_flags(given: Mapping[str, Any]) -> list[str]:
+    """The command-line arguments that give these options."""
+    changed = {name: value for name, value in given.items() if value not in (None, DECLARED[name].default)}
+    return [flag(name) if value is True else f"{flag(name)}={value}" for name, value in changed.items()]
+
+
+def as_command(arguments: Sequence[str]) -> str:
+    """The command, for the record: without the credentials that an address may hold."""
+    words = (re.sub(r"://[^/]*@", "://", word) for word in arguments)
+    return shlex.join(["genbench", *words]).encode(errors="replace").decode()

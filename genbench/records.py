@@ -1,15 +1,19 @@
 """The typed records of a run folder. docs/run-folder.md describes the files that hold them."""
 
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
-from genbench.names import Dtype, Mode, Offload, Scenario, WorkloadName
+from genbench.names import BUILT_IN_ENGINES, Dtype, Offload, Scenario, TaskName
+from genbench.options import GenerationOptions, ScoringOptions, SystemOptions, TrafficOptions
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+DEFAULT_SEED = 42  # where the latent is a file; mlcommons/endpoints sends the same
 
 
 class Record(BaseModel):
+    """Frozen through its configuration, which mypy does not see where a record inherits frozen options."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="forbid", defer_build=True)
 
 
@@ -24,6 +28,14 @@ class Sample(Record):
     scene: str | None = None  # the keywords that scene looks for
     audio: tuple[str, ...] = ()  # the files that make the clip, in order
     seconds: float | None = None
+    start_s: float | None = None  # of the part of the audio file that is the clip
+    end_s: float | None = None
+    image: str | None = None  # the file of image-to-video's first frame
+    # A row's own settings, in place of the run's.
+    seed: int | None = None
+    negative_prompt: str | None = None
+    width: int | None = None
+    height: int | None = None
 
 
 class AssetRecord(Record):
@@ -38,21 +50,17 @@ Measurement = dict[str, Any]
 Tally = dict[int, tuple[float, float]]
 
 
-class Generation(Record):
-    """What decides an output, besides the model, the input and the latent. A workload uses its own part."""
+class Generation(Record, GenerationOptions):  # type: ignore[misc]
+    """What decides an output, besides the model, the input and the latent. A family uses its own part."""
 
     width: PositiveInt | None = None
     height: PositiveInt | None = None
     frames: PositiveInt | None = None
-    fps: PositiveInt | None = None
-    steps: int | None = Field(default=None, ge=1, le=999)
-    guidance: float | None = Field(default=None, ge=0)
     guidance_2: float | None = Field(default=None, ge=0)  # of the low-noise expert
     boundary_ratio: float | None = Field(default=None, gt=0, lt=1)
     flow_shift: PositiveFloat | None = None
     text_tokens: PositiveInt | None = None
     negative_prompt: str | None = None
-    language: str | None = None
     max_tokens: int | None = Field(default=None, ge=1, le=440)
     # openai-whisper's default filters (suppress_tokens="-1", suppress_blank), which MLPerf's reference lacks
     suppress_non_speech: bool | None = None
@@ -73,14 +81,16 @@ class Needs(Record):
 
 class Profile(Record):
     name: str
-    workload: WorkloadName
+    workload: TaskName  # the task
+    family: str  # a key of models.FAMILIES
     description: str = ""
-    model: str | None = None  # a Hub id or a folder; None: the architecture with seeded weights
+    model: str | None = None  # a Hub id or a folder; None: the architecture with random weights
     revision: str | None = None
     architecture: str | None = None
     inputs: str
     latent: str | None = None  # an official one's name, "seed:N" or a file
-    judges: str  # "mlperf", or the name of a set of stand-ins
+    judges: str  # "mlperf", or the name of a set of small scoring models with random weights
+    metrics: tuple[str, ...] = ()  # to score besides the task's own
     dtype: Dtype  # on an accelerator; a CPU defaults to fp32
     samples: PositiveInt  # timed by default
     batch_size: PositiveInt = 1
@@ -93,37 +103,46 @@ class Profile(Record):
     latency_bound_s: PositiveFloat | None = None  # of the Server scenario
 
 
-class Judging(Record):
+class Judging(Record, ScoringOptions):  # type: ignore[misc]
     judges: str
-    variant: str = "reference"
-    scorer: str = "native"
+    metrics: tuple[str, ...] = ()  # besides the task's own
 
 
-class Settings(Record):
+class Settings(Record, SystemOptions):  # type: ignore[misc]
     """A profile with the user's overrides applied: all that a process needs to make the outputs."""
 
-    workload: WorkloadName
-    model: str | None  # None: seeded weights
+    workload: TaskName
+    family: str
+    model: str | None  # None: random weights
     revision: str | None = None
     architecture: str | None = None
     generation: Generation
     latent: str | None = None
-    engine: Literal["reference", "fast"] = "reference"
     optimisations: dict[str, bool] = {}  # of the fast engine: those that the user demanded or forbade
-    step_cache: float | None = None  # the threshold under which a denoising step reuses the last one's work
     dtype: Dtype = "fp32"
     dtype_given: bool = False  # by the user; a fast engine then keeps to it
     device: str = "cpu"
     offload: Offload = "none"
     batch_size: PositiveInt = 1
-    threads: PositiveInt | None = None
-    workers: PositiveInt = 1
-    ranks: PositiveInt = 1
-    parallel: Literal["auto", "guidance", "ulysses"] = "auto"
-    endpoint: str | None = None
-    dialect: str | None = None
     poll_s: PositiveFloat = 0.1
     request_timeout_s: PositiveFloat | None = None  # of an endpoint; None: set by the warm-up
+
+    @property
+    def user_engine(self) -> bool:
+        """Whether the engine is the user's own code."""
+        return self.engine not in BUILT_IN_ENGINES
+
+    @property
+    def model_name(self) -> str:
+        return self.model or (
+            "an unnamed model" if self.user_engine else f"{self.architecture} with random weights"
+        )
+
+    @property
+    def seed(self) -> int:
+        """The seed for a system that makes its own noise."""
+        kind, _, number = (self.latent or "seed:0").partition(":")
+        return int(number) if kind == "seed" and number.isdecimal() else DEFAULT_SEED
 
     def split(self) -> tuple[int, int]:
         """Over how many ranks a sample's guidance passes are spread, and over how many its tokens."""
@@ -133,15 +152,11 @@ class Settings(Record):
         return (2, self.ranks // 2) if by_guidance else (1, self.ranks)
 
 
-class Traffic(Record):
+class Traffic(Record, TrafficOptions):  # type: ignore[misc]
     """How LoadGen issues the samples."""
 
     scenario: Scenario
-    mode: Mode = "both"
-    rules: Literal["genbench", "mlperf"] = "genbench"
-    target_qps: PositiveFloat | None = None  # Server; None: search for the highest that holds
     latency_bound_s: PositiveFloat | None = None
-    samples_per_query: PositiveInt = 8  # MultiStream
 
 
 class Accelerator(Record):
@@ -204,7 +219,8 @@ class Run(Record):
     traffic: Traffic
     judging: Judging
     imported: bool = False  # another tool made the outputs
-    seeded: bool = False  # --weights seeded: timing alone
+    seeded: bool = False  # --weights random: timing alone
+    mlperf_model: bool  # whether the model is that of the task's MLPerf benchmark, wherever its copy lay
     score_later: bool = False
     machine: Machine  # where genbench itself ran
     system: dict[str, Any] | None = None  # the user's description of an endpoint's server

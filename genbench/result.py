@@ -1,8 +1,11 @@
 """result.json, and an audit's audit.json. What was not measured is None."""
 
+from pathlib import Path
 from typing import Literal
 
-from genbench.names import Mode, Scenario, WorkloadName
+from pydantic import Field
+
+from genbench.names import Mode, Scenario, TaskName
 from genbench.records import FORMAT_VERSION, Energy, Record, Work
 
 Verdict = Literal["pass", "ungated", "fail", "incomplete"]
@@ -16,7 +19,7 @@ STANDING: dict[Verdict, str] = {
     "fail": "rejected",
     "incomplete": "incomplete",
 }
-STAND_IN_NOTE = "The judges are small seeded stand-ins: these scores say nothing about quality."
+RANDOM_SCORING_NOTE = "The scoring models have random weights, so these scores say nothing about quality."
 
 
 class Check(Record):
@@ -102,7 +105,7 @@ class Audit(Record):
 
 class Result(Record):
     format_version: int = FORMAT_VERSION
-    workload: WorkloadName
+    workload: TaskName
     profile: str
     scenario: Scenario
     mode: Mode
@@ -118,3 +121,4 @@ class Result(Record):
     work: Work
     setup: Setup
     audits: dict[AuditName, Literal["pass", "fail"]] = {}
+    folder: Path | None = Field(default=None, exclude=True)  # for callers in Python; not in result.json

@@ -13,6 +13,7 @@ from typing import Generic, TypeVar, get_args
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
+from genbench import migrations
 from genbench.assets import digest
 from genbench.errors import InputError, explain
 from genbench.records import FORMAT_VERSION, Finished, History, Measured, Record, Run, Scores
@@ -23,7 +24,9 @@ R = TypeVar("R", bound=Record)
 LOCK = ".lock"
 SCRATCH = ".partial"
 RESERVE = ".reserve"
-SEALS = "samples.sha256"  # beside LoadGen's logs: a digest of each timed line, written when the timing ends
+SIGNATURES = (
+    "samples.sha256"  # beside LoadGen's logs: a digest of each timed line, written when the timing ends
+)
 RESERVE_BYTES = 1 << 20  # given up on a full disk, so that the reason for stopping can still be written
 
 
@@ -47,12 +50,12 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
 def read_record(path: Path, kind: type[R]) -> R:
     try:
         fields = json.loads(path.read_bytes())
-        if isinstance(fields, dict) and fields.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-            raise InputError(f"{path} is in format {fields['format_version']}. Upgrade genbench to read it.")
-        return kind.model_validate(fields)
+        if (version := fields.get("format_version", FORMAT_VERSION)) not in range(1, FORMAT_VERSION + 1):
+            raise InputError(f"{path} is in format {version}. Upgrade genbench to read it.")
+        return kind.model_validate(migrations.upgrade(fields, kind))
     except ValidationError as error:
         raise InputError(f"{path} is damaged ({explain(error)}). Restore it from a copy.") from None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"Cannot read {path} ({error}). Restore it from a copy.") from error
 
 
@@ -206,7 +209,7 @@ class RunFolder:
         return None
 
 
-def seal(line: Finished) -> str:
+def sign(line: Finished) -> str:
     """A digest of all that a timed line adds to the figures."""
     fields = [
         line.index,

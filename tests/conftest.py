@@ -82,11 +82,11 @@ def plain_profile(tmp_path):
 @pytest.fixture
 def double(genbench, plain_profile, monkeypatch):
     """Like `genbench`, with the doubles of tests/doubles.py. Keyword arguments are their Behaviour."""
-    from genbench import models as workloads
+    from genbench import models
     from tests import doubles
 
     for name, path in doubles.TABLE.items():
-        monkeypatch.setitem(workloads.WORKLOADS, name, path)
+        monkeypatch.setitem(models.FAMILIES, name, path)
 
     def run(*arguments, **behaviour):
         monkeypatch.setenv("DOUBLE", json.dumps(behaviour, default=str))

@@ -1,4 +1,4 @@
-"""The real workloads with a sleeping engine in place of the model.
+"""The real model families with a sleeping engine in place of the model.
 
 `python -m tests.doubles ARGS` is the genbench command with these in use. Their behaviour comes from the JSON
 object in the environment variable DOUBLE, so that it reaches other processes too.
@@ -14,15 +14,14 @@ from pathlib import Path
 
 import numpy as np
 
-from genbench import cli
-from genbench import models as workloads
+from genbench import cli, models
 from genbench.models.base import BatchEngine, Output
-from genbench.models.sdxl.family import Image
-from genbench.models.wan.family import Video
-from genbench.models.whisper.family import Speech
+from genbench.models.sdxl.family import Sdxl
+from genbench.models.wan.family import Wan
+from genbench.models.whisper.family import Whisper
 from genbench.records import AssetRecord
 
-TABLE = {name: f"tests.doubles:{name.title()}Double" for name in ("video", "image", "speech")}
+TABLE = {name: f"tests.doubles:{name.title()}Double" for name in ("wan", "sdxl", "whisper")}
 
 
 @dataclass(frozen=True)
@@ -57,9 +56,9 @@ def picture(text, shape):
 
 
 class Engine(BatchEngine):
-    def __init__(self, workload):
+    def __init__(self, family):
         super().__init__()
-        self.workload, self.behaviour, self.made = workload, behaviour(), 0
+        self.family, self.behaviour, self.made = family, behaviour(), 0
         if self.behaviour.odd_one:
             try:
                 Path(self.behaviour.odd_one).touch(exist_ok=False)
@@ -85,7 +84,7 @@ class Engine(BatchEngine):
         if self.behaviour.log and real:
             with Path(self.behaviour.log).open("a") as log:
                 log.write(f"{sample.index}\n")
-        data = self.workload.make("something else" if fault == "prompt" else sample.text or "words")
+        data = self.family.make("something else" if fault == "prompt" else sample.text or "words")
         if fault == "black":
             data = "" if isinstance(data, str) else data * 0
         if fault in ("cut", "shape"):
@@ -105,25 +104,25 @@ class Double:
         return Engine(self)
 
     def make(self, text):
-        return picture(text, self.shape())
+        return picture(text, self.task.shape())
 
     def stock(self, samples):
         return (self.make(sample.text) for sample in samples)
 
 
-class VideoDouble(Double, Video):
+class WanDouble(Double, Wan):
     pass
 
 
-class ImageDouble(Double, Image):
+class SdxlDouble(Double, Sdxl):
     pass
 
 
-class SpeechDouble(Double, Speech):
+class WhisperDouble(Double, Whisper):
     def make(self, text):
         return text
 
 
 if __name__ == "__main__":
-    workloads.WORKLOADS.update(TABLE)
+    models.FAMILIES.update(TABLE)
     cli.main()

@@ -26,8 +26,7 @@ if sys.platform == "linux":
 
 
 def _command(arguments, behaviour, said, kill_at_step, steps):
-    from genbench import cli
-    from genbench import models as workloads
+    from genbench import cli, models
     from tests import doubles
 
     def fsync(descriptor):  # every durable write is a step, so a kill there lands between any two of them
@@ -41,7 +40,7 @@ def _command(arguments, behaviour, said, kill_at_step, steps):
     with Path(said or os.devnull).open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    workloads.WORKLOADS.update(doubles.TABLE)
+    models.FAMILIES.update(doubles.TABLE)
     sys.argv = ["genbench", *arguments]
     cli.main()
 

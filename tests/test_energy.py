@@ -217,7 +217,7 @@ def test_rapl_counts_packages_and_dram_once_across_a_wrap(rapl, clock):
 
 def test_a_day_of_wraps_loses_nothing(clock):
     limit = PACKAGE_RANGE_UJ / 1e6
-    counter = energy.Counter("CPU", "CPU", lambda: 350 * clock.now % limit, energy.MOST_CPU_W, limit)
+    counter = energy.Counter("CPU", "CPU", lambda: 350 * clock.now % limit, energy.MAX_CPU_W, limit)
     polls = SimpleNamespace(wait=lambda seconds: clock.sleep(seconds) or clock.now >= 86_400)
     tally = energy.Tally(counter)
     assert energy._follow(SimpleNamespace(result=lambda wait: tally), polls) == pytest.approx(350 * 86_400)

@@ -12,6 +12,7 @@ from genbench.store import RunFolder
 
 SAMPLES = Path(__file__).parent / "data" / "runs"
 FOLDERS = [*sorted(SAMPLES.glob("format-*/*")), Path(__file__).parents[1] / "results" / "example"]
+WORDING = ("format_version", "reasons", "warnings", "detail", "note")
 
 
 def within(written, derived):
@@ -23,6 +24,13 @@ def within(written, derived):
     return derived == (pytest.approx(written) if isinstance(written, float) else written)
 
 
+def without_wording(fields):
+    """A later release may use other words."""
+    if isinstance(fields, dict):
+        return {key: without_wording(value) for key, value in fields.items() if key not in WORDING}
+    return [without_wording(item) for item in fields] if isinstance(fields, list) else fields
+
+
 def test_there_is_a_sample_of_every_version():
     assert {path.name for path in SAMPLES.iterdir()} == {f"format-{n + 1}" for n in range(FORMAT_VERSION)}
 
@@ -32,7 +40,7 @@ def test_it_opens_whole(genbench, tmp_path, sample):
     folder = RunFolder(path := shutil.copytree(sample, tmp_path / "run"))
     for journal in (folder.finished, folder.measurements):  # a line that does not parse would be skipped
         assert len(list(journal.entries())) == len(journal.path.read_text().splitlines()) > 0
-    written = json.loads((path / "result.json").read_text())
+    written = without_wording(json.loads((path / "result.json").read_text()))
     assert within(written, derive.result(folder).model_dump(mode="json"))
     assert not within(written | {"verdict": "fail"}, derive.result(folder).model_dump(mode="json"))
     assert genbench("verify", path).code == 0

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from genbench.cli import console
-from genbench.cli.running import Json
+from genbench.cli.arguments import Json
 from genbench.errors import InputError
 
 if TYPE_CHECKING:

@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import shlex
 import threading
 import time
 import warnings
@@ -15,6 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from genbench import progress
+from genbench.options import as_command
 
 LINE_INTERVAL_S = 15
 QUIET_LIBRARIES = {
@@ -47,14 +47,9 @@ class _Handler(logging.Handler):
             errors.print(plain(prefix + self.format(record), style), soft_wrap=True)
 
 
-def typed(arguments: Sequence[str]) -> str:
-    """The command, for the record: without the credentials that an address may hold."""
-    return shlex.join(["genbench", *(re.sub(r"://[^/]*@", "://", word) for word in arguments)])
-
-
 def begin(arguments: Sequence[str]) -> None:
     global command
-    command = typed(arguments)
+    command = as_command(arguments)
     logger = logging.getLogger("genbench")
     logger.handlers = [_Handler()]
     logger.setLevel(logging.INFO)

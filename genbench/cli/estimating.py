@@ -1,63 +1,42 @@
 """The command that projects a run's time, memory and cost."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING
 
-from cyclopts import Parameter
-
+from genbench import options
 from genbench.cli import console
+from genbench.cli.arguments import Given, Json, with_options
 from genbench.errors import InputError
-from genbench.names import WorkloadName
-from genbench.options import ImageOptions
+from genbench.names import TaskName
 
 if TYPE_CHECKING:
     from genbench.run.estimate.project import Estimate
 
 HEADING = (
-    "A projection for the reference engine, from seeded weights. It is not a result, and cannot be ranked."
+    "A projection for the reference engine, from random weights. It is not a result, and cannot be ranked."
 )
 
 
+@with_options("estimate")
 def estimate(
-    workload: WorkloadName,
+    task: TaskName,
     /,
     *,
-    profile: str = "auto",
-    dtype: Literal["fp32", "bf16", "fp16"] | None = None,
-    device: str | None = None,
-    steps: int | None = None,
-    batch_size: int | None = None,
-    samples: int | None = None,
-    scenario: str | None = None,
-    threads: int | None = None,
+    given: Given,
     price_per_hour: float | None = None,
     currency: str = "USD",
     budget: str = "60s",
     token_share: float | None = None,
-    json: Annotated[bool, Parameter(name="--json")] = False,
+    json: Json = False,
 ) -> int:
     """Project a run's memory, time and cost on this machine, with no download.
 
+    The profile need not fit in memory.
+
     Parameters
     ----------
-    workload
+    task
         video, image or speech.
-    profile
-        A profile's name or a TOML file. It need not fit in memory. auto: reference if it fits, else mini.
-    dtype
-        Default: fp32 on a CPU; on an accelerator bf16 for video, else fp16.
-    device
-        cpu, cuda, cuda:1, xpu or mps. Default: the first accelerator.
-    steps
-        Denoising steps.
-    batch_size
-        The most samples that the run would work on at once.
-    samples
-        How many samples the run would time.
-    scenario
-        single-stream or offline. Default: single-stream; for speech, offline.
-    threads
-        CPU threads. Default: the profile's, else every core.
     price_per_hour
         Of the whole system.
     currency
@@ -66,35 +45,25 @@ def estimate(
         About how long to spend timing, such as 20s or 5m. With longer, less is extrapolated.
     token_share
         Time large operations on at most this share of their tokens, such as 0.25, whatever the budget allows.
-    json
-        Print the estimate as JSON, and nothing else, on stdout.
     """
     from genbench.report import cost
     from genbench.run import resolve
 
-    options = ImageOptions(
-        profile=profile,
-        dtype=dtype,
-        device=device,
-        steps=steps,
-        batch_size=batch_size,
-        samples=samples,
-        scenario=scenario,
-        threads=threads,
-    )
-    resolve.check_options(workload, options)
-    if resolve.scenario(workload, options) not in ("single-stream", "offline"):
+    chosen = options.parse(given, task, "estimate")
+    resolve.check_options(task, chosen)
+    if resolve.scenario(task, chosen) not in ("single-stream", "offline"):
         raise InputError("An estimate does not model queueing. Use --scenario single-stream or offline.")
-    if workload == "speech" and steps:
-        raise InputError("Speech has no denoising steps. Leave out --steps.")
     if token_share is not None and not 0 < token_share <= 1:
         raise InputError(f"--token-share must be more than 0 and at most 1, not {token_share:g}.")
-    budget_s = resolve.duration_s(budget, "--budget") or 0
+    try:
+        budget_s = options.seconds(budget)
+    except ValueError as error:
+        raise InputError(f"--budget {budget} {error}.") from None
     offer = None if price_per_hour is None else cost.whole_system(price_per_hour, currency)
 
     from genbench.run.estimate import project
 
-    found = project.estimate(workload, options, budget_s, token_share)
+    found = project.estimate(task, chosen, budget_s, token_share)
     if offer:
         bill = cost.of_seconds(offer, found.run_hours * cost.HOUR_S)
         found = found.model_copy(update={"cost": bill.amount, "currency": bill.currency})
@@ -119,15 +88,15 @@ def _show(found: "Estimate", json: bool) -> None:
 
 
 def _rows(found: "Estimate") -> Iterator[tuple[str, str]]:
-    from genbench.cli.summary import UNITS
     from genbench.report.wording import roughly
     from genbench.run.fit import in_words
+    from genbench.tasks import TASKS
 
     cards = {card.device: card.name for card in found.machine.accelerators}
     system = cards.get(
         found.device, f"{found.machine.cpu}, {found.threads} thread{'s' * (found.threads > 1)}"
     )
-    memory, unit = found.memory, UNITS[found.workload]
+    memory, unit = found.memory, f"{TASKS[found.workload].unit}s"
     yield "Profile", f"{found.workload} {found.profile}, {found.scenario}, batch {found.batch_size}"
     yield "System", f"{system} ({found.device}), {found.dtype}"
     needed = f"about {in_words(memory.needed_bytes)} of {in_words(memory.device_bytes)}"

@@ -8,22 +8,24 @@ from typing import Literal
 
 from rich.table import Table
 
+from genbench import options
 from genbench.cli import console
+from genbench.cli.arguments import Given, Json, with_options
 from genbench.cli.console import plain
-from genbench.cli.running import Json
-from genbench.cli.stopping import stoppable
-from genbench.errors import GenbenchError, RunError
+from genbench.errors import InputError, RunError
+from genbench.stopping import stoppable
 
 GOOD, BAD = "bold green", "bold red"
 PURPOSES = {"TEST01": "the timed outputs are the scored ones", "TEST04": "repeating a sample is no faster"}
 
 
+@with_options("audit")
 def audit(
     run: Path,
     /,
     *,
     test: Literal["TEST01", "TEST04"] | None = None,
-    sample_timeout: str | None = None,
+    given: Given,
     json: Json = False,
 ) -> int:
     """Run MLPerf's compliance tests with a finished run's own settings.
@@ -34,26 +36,23 @@ def audit(
         Its folder.
     test
         Only this one. TEST01: the timed outputs are the scored ones. TEST04: repeating a sample is no faster.
-    sample_timeout
-        Give up when no sample finishes for this long. Default: ten times the warm-up, and at least 10m.
     """
     from genbench import derive
     from genbench.report import run_page
     from genbench.result import AuditName
-    from genbench.run.resolve import duration_s
     from genbench.store import RunFolder
 
     folder = RunFolder(run)
     tests: list[AuditName] = [test] if test else ["TEST01", "TEST04"]
-    timeout_s = duration_s(sample_timeout, "--sample-timeout")
+    chosen = options.parse(given, command="audit")
     with stoppable() as shield, folder.writing():
-        from genbench.mlperf.audit import trials as audit
-        from genbench.run import phases
+        from genbench.mlperf.audit import trials
+        from genbench.run import phases, plan
 
-        workload = audit.prepare(folder)
+        family = trials.prepare(folder, plan.user_code(chosen))
         try:
-            audit.execute(folder, workload, tests, timeout_s)
-        except GenbenchError:
+            trials.execute(folder, family, tests, chosen.sample_timeout)
+        except InputError:
             raise
         except Exception as error:
             raise RunError(phases.explain(error, folder)) from error

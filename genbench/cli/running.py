@@ -1,133 +1,70 @@
-"""The commands that time a workload, and the ending that every command which writes a run folder shares."""
+"""The commands that time a task, and the summary that every command which writes a run folder ends with."""
 
-import logging
+import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from cyclopts import Group, Parameter
-
+from genbench import options
 from genbench.cli import console
-from genbench.cli.stopping import stoppable
-from genbench.names import WorkloadName
-from genbench.options import ImageOptions, Limits, Options, SpeechOptions, VideoOptions
+from genbench.cli.arguments import Given, Json, with_options
+from genbench.names import TaskName
 
 if TYPE_CHECKING:
-    from genbench.result import Result
-    from genbench.store import RunFolder
-
-log = logging.getLogger(__name__)
-
-Flat = Parameter(name="*")
-Json = Annotated[
-    bool, Parameter(name="--json", help="Print the result as JSON, and nothing else, on stdout.")
-]
-Stops = Annotated[Limits | None, Parameter(name="*", group=Group("Stopping"))]
-EXIT_CODES = {"pass": 0, "ungated": 0, "fail": 1, "incomplete": 3}
+    from genbench.execution import Ended
 
 
-def video(
-    *, options: Annotated[VideoOptions | None, Flat] = None, limits: Stops = None, json: Json = False
-) -> int:
-    """Time Wan text-to-video, and gate it on VBench."""
-    return benchmark("video", options or VideoOptions(), limits, json)
+@with_options("run", "video")
+def video(*, given: Given, json: Json = False) -> int:
+    """Time text-to-video, and gate it on VBench."""
+    return _benchmark("video", given, json)
 
 
-def image(
-    *, options: Annotated[ImageOptions | None, Flat] = None, limits: Stops = None, json: Json = False
-) -> int:
-    """Time SDXL text-to-image, and gate it on FID and CLIP."""
-    return benchmark("image", options or ImageOptions(), limits, json)
+@with_options("run", "image")
+def image(*, given: Given, json: Json = False) -> int:
+    """Time text-to-image, and gate it on FID and CLIP."""
+    return _benchmark("image", given, json)
 
 
-def speech(
-    *, options: Annotated[SpeechOptions | None, Flat] = None, limits: Stops = None, json: Json = False
-) -> int:
-    """Time Whisper transcription, and gate it on the word error rate."""
-    return benchmark("speech", options or SpeechOptions(), limits, json)
+@with_options("run", "speech")
+def speech(*, given: Given, json: Json = False) -> int:
+    """Time transcription, and gate it on the word error rate."""
+    return _benchmark("speech", given, json)
 
 
-def resume(run: Path, /, *, limits: Stops = None, json: Json = False) -> int:
-    """Finish an interrupted run.
+@with_options("resume")
+def resume(run: Path, /, *, given: Given, json: Json = False) -> int:
+    """Finish an interrupted run. If its engine is your own, give --engine again.
 
     Parameters
     ----------
     run
         Its folder.
     """
+    from genbench import execution
     from genbench.store import RunFolder
 
-    folder = RunFolder(run)
-    time_limit_s, timeout_s = _durations(limits)
-    with stoppable(time_limit_s) as shield, folder.writing():
-        from genbench.run import phases, resume
-
-        workload = resume.prepare(folder)
-        return show(
-            folder, *conclude(folder, lambda: phases.execute(folder, workload, timeout_s), shield), json
-        )
+    return show(lambda: execution.resume(RunFolder(run), options.parse(given, command="resume")), json)
 
 
-def benchmark(name: WorkloadName, options: Options, limits: Limits | None, json: bool) -> int:
-    if options.sweep:
+def _benchmark(task: TaskName, given: Given, json: bool) -> int:
+    from genbench import execution
+
+    if (chosen := options.parse(given, task)).sweep:
         from genbench.cli.sweeping import sweep
 
-        return sweep(name, options, limits, json)
-    return show(*execute(name, options, limits), json)
+        return sweep(task, given, json)
+    return show(lambda: execution.run(task, chosen, console.command), json)
 
 
-def execute(name: WorkloadName, options: Options, limits: Limits | None) -> "tuple[RunFolder, Result, int]":
-    from genbench.run import resolve
-    from genbench.store import RunFolder, check_unused
-
-    time_limit_s, timeout_s = _durations(limits)
-    resolve.check_options(name, options)
-    if options.output:
-        check_unused(options.output)
-    with stoppable(time_limit_s) as shield:
-        from genbench.run import phases, plan
-
-        made = plan.make(name, options, console.command)
-        folder = RunFolder(made.path, made.run)
-        with folder.writing():
-            folder.begin()
-            return folder, *conclude(folder, lambda: phases.execute(folder, made.workload, timeout_s), shield)
-
-
-def conclude(
-    folder: "RunFolder", work: Callable[[], None], shield: Callable[[], None]
-) -> "tuple[Result, int]":
-    """Do the work on a locked folder, then write its result however the work ended."""
-    from genbench import derive
-    from genbench.report import run_page
-    from genbench.run import phases
-
-    stop_code = phases.attempt(folder, work, shield)
-    result = derive.result(folder)
-    try:
-        folder.save("result.json", result)
-        run_page.write(folder, result)
-    except OSError as error:
-        log.warning("Cannot write the result: %s. Free some space, then run `genbench resume`.", error)
-        return result, stop_code or 3
-    return result, stop_code or EXIT_CODES[result.verdict]
-
-
-def show(folder: "RunFolder", result: "Result", code: int, json: bool) -> int:
+def show(work: "Callable[[], Ended]", json: bool) -> int:
+    """Do the work, print its summary and return its exit code."""
     from genbench.cli import summary
 
+    with redirect_stdout(sys.stderr):  # a user's engine may print
+        ended = work()
     if json:
-        print(result.model_dump_json(indent=2))
-    (console.errors if json else console.output).print(summary.table(folder, result))
-    for line in summary.last_lines(folder, result):
-        (console.errors if json else console.output).print(line, soft_wrap=True)
-    return code
-
-
-def _durations(limits: Limits | None) -> tuple[float | None, float | None]:
-    from genbench.run.resolve import duration_s
-
-    limits = limits or Limits()
-    return duration_s(limits.time_limit, "--time-limit"), duration_s(
-        limits.sample_timeout, "--sample-timeout"
-    )
+        print(ended.result.model_dump_json(indent=2))
+    summary.show(ended.folder, ended.result, console.errors if json else console.output)
+    return ended.exit_code

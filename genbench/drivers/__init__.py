@@ -1,1 +1,1 @@
-"""MLPerf's scenarios, on LoadGen. A driver never asks which workload it is running."""
+"""MLPerf's scenarios, on LoadGen. A driver never asks which task it is running."""

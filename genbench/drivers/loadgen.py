@@ -194,7 +194,7 @@ class _Exchange:
             self.last_sign = now = time.perf_counter()
             logged = _complete(key, end)
             completed = Completed(
-                sample, end, query, issued - (self.first_issue or issued), now - issued, logged
+                sample, end.resolved(), query, issued - (self.first_issue or issued), now - issued, logged
             )
             if not self.test.closed_loop:
                 self.sink.put(completed)
@@ -218,7 +218,7 @@ def _complete(key: int, output: Output) -> bool:
     digest = np.zeros(32, np.uint8)
 
     def shorten(response: Any) -> None:
-        digest[:] = np.frombuffer(hashlib.sha256(raw.data).digest(), np.uint8)
+        digest[:] = np.frombuffer(hashlib.sha256(output.resolved().raw().data).digest(), np.uint8)
         response.data, response.size = digest.ctypes.data, digest.size
 
     lg.QuerySamplesComplete(

@@ -14,7 +14,7 @@ from genbench.records import Traffic
 
 ACCURACY_POOL = 256  # samples in memory at once while nothing is timed
 # LoadGen calls a run with fewer queries invalid: they cannot bound the 90th or the 99th percentile.
-FEWEST_QUERIES = {"single-stream": 64, "server": 662}
+MIN_QUERIES = {"single-stream": 64, "server": 662}
 OFFLINE_SLACK = 1.1  # LoadGen's own
 HEADROOM = 1.2  # so that an official Offline run outlasts its 600 s even if the system beats its calibration
 
@@ -79,8 +79,8 @@ def _official_overrides(test: Test, settings: Any, count: int) -> dict[str, obje
         overrides["target_latency"] = f"{1000 * test.per_query / test.rate:.3f}"
     else:
         overrides["target_qps"] = f"{test.rate * (HEADROOM if test.traffic.scenario == 'offline' else 1):.6f}"
-    if test.traffic.scenario in FEWEST_QUERIES:
-        overrides["min_query_count"] = FEWEST_QUERIES[test.traffic.scenario]
+    if test.traffic.scenario in MIN_QUERIES:
+        overrides["min_query_count"] = MIN_QUERIES[test.traffic.scenario]
     return overrides
 
 
@@ -92,7 +92,7 @@ def expected_samples(test: Test, count: int) -> int:
     whole_sets = settings.sample_concatenate_permutation
     slack = {"offline": OFFLINE_SLACK * HEADROOM, "single-stream": 2 if whole_sets else 1}.get(scenario, 1)
     samples = max(
-        FEWEST_QUERIES.get(scenario, settings.min_query_count) * test.per_query,
+        MIN_QUERIES.get(scenario, settings.min_query_count) * test.per_query,
         int(slack * test.rate * settings.min_duration_ms / 1000),
     )
     return count * math.ceil(samples / count) if whole_sets and scenario != "multi-stream" else samples

@@ -8,7 +8,7 @@ import torch
 
 from genbench.errors import BrokenOutput, InputError
 from genbench.metrics import clip_model, image_batches
-from genbench.records import AssetRecord, Measurement, Sample, Tally
+from genbench.records import AssetRecord, Generation, Judging, Measurement, Sample, Tally
 
 
 @dataclass(frozen=True)
@@ -50,3 +50,7 @@ def _captions(samples: Sequence[Sample]) -> list[str]:
         if sample.text is None:
             raise InputError(f"Sample {sample.index} has no caption, which CLIP needs. Give it a prompt.")
     return [str(sample.text) for sample in samples]
+
+
+def checker(generation: Generation, judging: Judging) -> ClipChecker:
+    return ClipChecker(judging.judges)

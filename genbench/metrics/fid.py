@@ -15,7 +15,7 @@ from torch import nn
 from genbench import assets, seeded
 from genbench.errors import BrokenOutput, InputError
 from genbench.metrics import frechet, image_batches, inception
-from genbench.records import AssetRecord, Measurement, Sample, Tally
+from genbench.records import AssetRecord, Generation, Judging, Measurement, Sample, Tally
 
 CHUNK_IMAGES = 256  # whose features are in memory at once
 
@@ -162,3 +162,7 @@ def _seeded_reference(spec: Spec) -> frechet.Gaussian:
     """Not far wider than the features of images: against a distant reference, all sets score alike."""
     draws = 0.3 * seeded.normal("fid/reference", (8 * spec.features, spec.features)).double().numpy()
     return frechet.Gaussian(draws.mean(axis=0), np.cov(draws, rowvar=False))
+
+
+def checker(generation: Generation, judging: Judging) -> FidChecker:
+    return FidChecker(judging.judges)

@@ -11,7 +11,7 @@ from pathlib import Path
 from rapidfuzz.distance import Levenshtein
 
 from genbench.errors import BrokenOutput, InputError
-from genbench.records import AssetRecord, Measurement, Sample, Tally
+from genbench.records import AssetRecord, Generation, Judging, Measurement, Sample, Tally
 
 MAX_TRANSCRIPT_BYTES = 4 << 20  # six hours of speech make about a tenth of this
 MAX_JOINED_WORDS = 3
@@ -166,3 +166,7 @@ def _basic_words(text: str) -> list[str]:
     normaliser = BasicTextNormalizer()
     normaliser.clean = clean
     return normaliser(text).split()
+
+
+def checker(generation: Generation, judging: Judging) -> WerChecker:
+    return WerChecker(generation.language or "en")

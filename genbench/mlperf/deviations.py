@@ -1,18 +1,13 @@
-"""Each way in which a run differs from MLPerf's definition of its workload."""
+"""Each way in which a run differs from MLPerf's benchmark of its task."""
 
 from collections.abc import Sequence
 
-from genbench import profiles
-from genbench.models.base import Workload
+from genbench.mlperf.benchmarks import BENCHMARKS
 from genbench.records import Deviation, Inputs, Judging, Sample, Settings, Traffic
 from genbench.systems.endpoint import dialects
 from genbench.systems.endpoint.discovery import Card
+from genbench.tasks import TASKS
 
-MLPERF_SCENARIOS = {
-    "video": ("single-stream", "offline"),
-    "image": ("single-stream", "offline", "server"),
-    "speech": ("offline",),
-}
 WINDOW_S = 30
 
 
@@ -20,15 +15,15 @@ def of_task(
     settings: Settings, is_reference_model: bool, inputs: Inputs, judging: Judging, samples: Sequence[Sample]
 ) -> list[Deviation]:
     """What is computed. Each of these puts a run in the open division."""
-    reference = profiles.load(settings.workload, "reference")
+    reference = BENCHMARKS[settings.workload].profile
     found = []
     if not is_reference_model:
-        model = settings.model or f"{settings.architecture} with seeded weights"
+        model = settings.model_name
         found.append(f"model: {model}, not {reference.model}")
     if inputs.official != reference.inputs:
         found.append(f"inputs: {inputs.name} ({inputs.size} samples), not MLPerf's {reference.inputs} set")
     if judging.judges != reference.judges:
-        found.append(f"judges: the {judging.judges} stand-ins, not MLPerf's")
+        found.append(f"scoring models: {judging.judges}, with random weights, not MLPerf's")
     ours, theirs = settings.generation.model_dump(), reference.generation.model_dump()
     for name, value in ours.items():
         if value != theirs[name]:
@@ -43,22 +38,24 @@ def of_task(
     return [Deviation(text=text) for text in found]
 
 
-def of_method(workload: Workload, traffic: Traffic, timed: int) -> list[Deviation]:
+def of_method(settings: Settings, traffic: Traffic, timed: int) -> list[Deviation]:
     """How it is computed and timed."""
-    settings, allowed, barred = workload.settings, [], []
-    if not settings.endpoint and settings.dtype not in workload.reference_dtypes:
-        allowed.append(f"dtype: {settings.dtype}, not {' or '.join(workload.reference_dtypes)}")
+    benchmark, allowed, barred = BENCHMARKS[settings.workload], [], []
+    if not settings.endpoint and settings.dtype not in benchmark.dtypes:
+        allowed.append(f"dtype: {settings.dtype}, not {' or '.join(benchmark.dtypes)}")
     if settings.engine != "reference":
         allowed.append(f"engine: {settings.engine}")
+    if settings.user_engine:
+        barred.append("your own engine: its model, settings and noise cannot be checked")
     if settings.offload != "none":
         allowed.append(f"offload: {settings.offload}, to host memory")
     if settings.ranks > 1:
         allowed.append(f"ranks: {settings.ranks} share each sample")
     if timed and traffic.rules != "mlperf":
         allowed.append(f"timing: {timed} distinct samples, not LoadGen's official 600 s (--rules mlperf)")
-    if timed and traffic.scenario not in MLPERF_SCENARIOS[settings.workload]:
+    if timed and traffic.scenario not in benchmark.scenarios:
         barred.append(f"scenario: MLPerf has no {traffic.scenario} for {settings.workload}")
-    official_bound = profiles.load(settings.workload, "reference").latency_bound_s
+    official_bound = BENCHMARKS[settings.workload].profile.latency_bound_s
     if traffic.latency_bound_s and official_bound and traffic.latency_bound_s != official_bound:
         barred.append(f"latency bound: {traffic.latency_bound_s:g} s, not {official_bound:g}")
     return [Deviation(text=text) for text in barred] + [Deviation(text=text, closed=True) for text in allowed]
@@ -81,6 +78,6 @@ def of_server(settings: Settings, card: Card | None, traffic: Traffic) -> list[D
     if card and card.settings is not None:
         unseen = []  # it has stated each of them
     allowed.append(f"taken on the server's word: {', '.join(['the weights', 'their dtype', *unseen])}")
-    if settings.workload == "speech":
+    if TASKS[settings.workload].takes_audio:
         allowed.append("tokens: counted by tokenising the transcripts again")
     return [Deviation(text=text) for text in barred] + [Deviation(text=text, closed=True) for text in allowed]

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from genbench import gate, loadgen_log, profiles, stats
 from genbench.errors import InputError, explain
 from genbench.inputs.text import read_text
-from genbench.names import LOADGEN_SCENARIOS, Scenario, WorkloadName
+from genbench.names import LOADGEN_SCENARIOS, Scenario, TaskName
 from genbench.records import Profile
 from genbench.report.rows import UNVERIFIED, Row, generation_fields, printable
 from genbench.result import Latency
@@ -22,13 +22,13 @@ from genbench.result import Latency
 log = logging.getLogger(__name__)
 
 TABLE = Path(__file__).with_name("published.csv")
-MODELS: dict[str, WorkloadName] = {
+MODELS: dict[str, TaskName] = {
     "wan-2.2-t2v-a14b": "video",
     "stable-diffusion-xl": "image",
     "whisper": "speech",
 }
 SCENARIOS = {theirs.lower(): ours for ours, theirs in LOADGEN_SCENARIOS.items()}
-SCORE_LABELS: dict[WorkloadName, dict[str, str]] = {
+SCORE_LABELS: dict[TaskName, dict[str, str]] = {
     "video": {"vbench": "vbench_score"} | {name: name for name in stats.VBENCH_DIMENSIONS},
     "image": {"clip": "clip_score", "fid": "fid_score"},
     "speech": {"word_accuracy": "accuracy"},
@@ -231,7 +231,7 @@ def _listing(result_id: str) -> dict[str, Any]:
     }
 
 
-def _scores(workload: WorkloadName, text: str) -> dict[str, float]:
+def _scores(workload: TaskName, text: str) -> dict[str, float]:
     found = {}
     for name, label in SCORE_LABELS[workload].items():
         if match := re.search(rf"""\b{label}['"]?\s*[:=]\s*['"]?(\d+(?:\.\d+)?)""", text, re.IGNORECASE):
@@ -240,7 +240,7 @@ def _scores(workload: WorkloadName, text: str) -> dict[str, float]:
 
 
 def _row(
-    workload: WorkloadName,
+    workload: TaskName,
     scenario: Scenario,
     scores: dict[str, float],
     submitter: str,

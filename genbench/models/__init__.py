@@ -1,20 +1,38 @@
-"""Workloads turn samples into outputs. They know nothing of LoadGen or run folders."""
+"""Model families, one folder for each. They know nothing of LoadGen, run folders or reports."""
 
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
+from genbench.errors import InputError
 from genbench.records import Settings
 
 if TYPE_CHECKING:
-    from genbench.models.base import Workload
+    from genbench.models.base import Family
+    from genbench.models.user import UserCode
 
 # By import path: only the one in use is imported, and another process can find it.
-WORKLOADS = {
-    "video": "genbench.models.wan.family:Video",
-    "image": "genbench.models.sdxl.family:Image",
-    "speech": "genbench.models.whisper.family:Speech",
+FAMILIES = {
+    "wan": "genbench.models.wan.family:Wan",
+    "sdxl": "genbench.models.sdxl.family:Sdxl",
+    "whisper": "genbench.models.whisper.family:Whisper",
 }
 
 
-def create(settings: Settings) -> "Workload":
-    return resolve_name(WORKLOADS[settings.workload])(settings)
+def find(name: str) -> "type[Family]":
+    if name not in FAMILIES:
+        raise InputError(
+            f"There is no model family {name!r}. In the profile, name one of {', '.join(FAMILIES)}."
+        )
+    return resolve_name(FAMILIES[name])
+
+
+def create(settings: Settings, code: "UserCode | None" = None) -> "Family":
+    """A user's engine runs only if its code is passed here. The name in `settings` may come from a run folder."""
+    if not settings.user_engine:
+        return find(settings.family)(settings)
+    if code is None:
+        raise InputError(
+            f"This run's engine is {settings.engine}, and genbench never runs code that only a run folder names. "
+            "Give it again with --engine."
+        )
+    return resolve_name("genbench.models.user:UserModel")(settings, code)

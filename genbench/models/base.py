@@ -1,4 +1,4 @@
-"""What every workload and engine offers."""
+"""What every family and engine offers."""
 
 import time
 from abc import ABC, abstractmethod
@@ -6,18 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
 
-from genbench import machine
-from genbench.inputs import InputSet
-from genbench.metrics.base import Checker
-from genbench.models import files as models
-from genbench.names import Dtype
-from genbench.records import AssetRecord, Judging, Sample, Settings, Work
+from genbench import machine, tasks
+from genbench.inputs import audio
+from genbench.models import files
+from genbench.names import Dtype, Offload
+from genbench.records import AssetRecord, Sample, Settings, Work
 
 # fp8 quantises the linear layers of a model that is loaded, and otherwise run, in bf16.
 TORCH_DTYPES: dict[Dtype, torch.dtype] = {
@@ -39,7 +37,9 @@ class Request:
     """A sample in host memory, after the preparation that MLPerf leaves untimed."""
 
     sample: Sample
-    audio: tuple[np.ndarray, ...] = ()  # 16-bit, 16 kHz, in windows of at most 30 s
+    audio: tuple[
+        np.ndarray, ...
+    ] = ()  # at 16 kHz: the whole clip, or the windows that its family cuts it into
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,10 @@ class Output:
     tokens: int | None = None
     stages_s: dict[str, float] = field(default_factory=dict)  # this sample's share of its batch's time
     work: Work = field(default_factory=Work)
+    pending: "Callable[[], Output] | None" = None  # converts a user's output, once the clock has stopped
+
+    def resolved(self) -> "Output":
+        return self.pending() if self.pending else self
 
     def raw(self) -> np.ndarray:
         """The same bytes, flat, and not copied where that can be avoided."""
@@ -109,27 +113,24 @@ class Stopwatch:
         return {name: total / samples for name, total in seconds.items()}
 
 
-class Workload(ABC):
-    loadgen_name: ClassVar[str]
-    suffix: ClassVar[str]  # of a saved output
-    reference_dtypes: ClassVar[tuple[Dtype, ...]]  # those that MLPerf's reference runs in
-    required: ClassVar[tuple[str, ...]]  # the fields of Generation that a profile must set
-    counts_tokens: ClassVar[bool] = False
+class Family(ABC):
+    """A kind of model, with the settings that it will run with."""
+
+    required: ClassVar[tuple[str, ...]] = ()  # the fields of Generation that a profile must set
+    offloads: ClassVar[tuple[Offload, ...]] = ("none",)  # the ways in which it can be held, the fastest first
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.generation = settings.generation
+        self.task = tasks.create(settings)
 
     @cached_property
-    def model(self) -> models.Model:
+    def model(self) -> files.Model:
         """The weights on this machine, downloaded or built if need be."""
-        return models.obtain(self.settings, self.model_files())
+        return files.obtain(self.settings, self.model_files())
 
-    @abstractmethod
-    def model_files(self) -> models.Files: ...
-
-    @abstractmethod
-    def inputs(self, source: str, pack: bool = False) -> InputSet: ...
+    def model_files(self) -> files.Files:
+        raise NotImplementedError(f"{type(self).__name__} has no files")
 
     def check(self) -> None:  # noqa: B027
         """Refuse settings that this machine cannot run, before anything is downloaded."""
@@ -143,30 +144,12 @@ class Workload(ABC):
         return []
 
     def request(self, sample: Sample) -> Request:
-        return Request(sample)
+        """Bring a sample into memory. This is not timed."""
+        return Request(sample, (audio.read_clip(sample),) if sample.audio else ())
 
     @abstractmethod
     def load(self, placement: Placement) -> Engine: ...
 
     def stock(self, samples: Sequence[Sample]) -> Iterator[np.ndarray]:
-        """The pixels that the library's own pipeline makes in fp32 on the CPU, with none of our engines."""
-        raise NotImplementedError(f"{self.settings.workload} has no fidelity check")
-
-    @abstractmethod
-    def output_bytes(self) -> int:
-        """A generous size for one saved output."""
-
-    @abstractmethod
-    def save(self, data: Any, path: Path) -> None:
-        """Encode an engine's output."""
-
-    @abstractmethod
-    def read(self, path: Path) -> Any:
-        """Decode a saved output, or raise BrokenOutput."""
-
-    @abstractmethod
-    def inspect(self, sample: Sample, data: Any) -> str | None:
-        """What is wrong with an output, if anything."""
-
-    @abstractmethod
-    def checkers(self, judging: Judging) -> list[Checker]: ...
+        """The pixels that the library's own pipeline makes in fp32 on the CPU, with none of genbench's engines."""
+        raise NotImplementedError(f"{self.settings.family} has no fidelity check")

@@ -1,4 +1,4 @@
-"""Getting a model's folder: the user's own, a download from the Hub, or a seeded build."""
+"""Getting a model's folder: the user's own, a download from the Hub, or a build with random weights."""
 
 import hashlib
 import io
@@ -13,8 +13,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from genbench import assets, progress
-from genbench.errors import InputError
-from genbench.models import random_weights as seeded_models
+from genbench.errors import InputError, first_line
+from genbench.models import random_weights
 from genbench.records import AssetRecord, Settings
 
 CHECK_BYTES = 1_000_000_000  # hashing less than this is too quick to deserve a progress bar
@@ -22,7 +22,7 @@ CHECK_BYTES = 1_000_000_000  # hashing less than this is too quick to deserve a 
 
 @dataclass(frozen=True)
 class Files:
-    """The part of a repository that a workload loads."""
+    """The part of a repository that a family loads."""
 
     marker: str  # the file that shows which folder is the model's
     patterns: tuple[str, ...]
@@ -67,7 +67,7 @@ class Model:
 
 def obtain(settings: Settings, files: Files) -> Model:
     if settings.model is None:
-        return _describe(seeded_models.build(settings.architecture), files, pinned=True)
+        return _describe(random_weights.build(settings.architecture), files, pinned=True)
     if Path(settings.model).is_dir():
         return _describe(_find(Path(settings.model), files.marker), files, pinned=False)
     if Path(settings.model).exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", settings.model):
@@ -79,7 +79,7 @@ def obtain(settings: Settings, files: Files) -> Model:
 def is_present(settings: Settings, files: Files) -> bool:
     """Whether `obtain` would need no more disk."""
     if settings.model is None:
-        return seeded_models.folder(settings.architecture).exists()
+        return random_weights.folder(settings.architecture).exists()
     return Path(settings.model).is_dir() or _downloaded(settings.model, settings.revision, files) is not None
 
 
@@ -199,7 +199,7 @@ def _download(repository: str, revision: str | None, files: Files) -> Path:
                 )
             )
         except Exception:
-            cause = str(error).strip().partition("\n")[0].partition(" (Request ID")[0] or type(error).__name__
+            cause = first_line(error).partition(" (Request ID")[0]
             raise InputError(
                 f"Cannot download {repository} from {hub.constants.ENDPOINT}/{repository} ({cause}). Check the "
                 f"name and HF_TOKEN, or run `hf download {repository} --local-dir FOLDER` on another machine "

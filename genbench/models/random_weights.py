@@ -1,4 +1,4 @@
-"""Writes an architecture with seeded weights as an ordinary model folder, one shard in memory at a time."""
+"""Writes an architecture with random weights as an ordinary model folder, one shard in memory at a time."""
 
 import hashlib
 import json
@@ -43,7 +43,7 @@ def write(architecture: Architecture, target: Path) -> None:
         modules = {name: construct(network) for name, network in architecture.networks.items()}
     total = sum(parameter.numel() for module in modules.values() for parameter in module.parameters())
     dtype = getattr(torch, architecture.storage)
-    with progress.task("Building the seeded model", total * dtype.itemsize, "B") as advance:
+    with progress.task("Building the random-weight model", total * dtype.itemsize, "B") as advance:
         for name, module in modules.items():
             _write_network(name, architecture.networks[name], module, dtype, target / name, advance)
     if architecture.index is None or architecture.scheduler is None:

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from genbench.names import WorkloadName
+from genbench.names import TaskName
 from genbench.records import Record
 from genbench.report import cost
 from genbench.report.cost import Offer
 from genbench.report.rows import Row
 
 # What a price is quoted for, and what a daily volume counts.
-PRICED_UNITS: dict[WorkloadName, str] = {"video": "video", "image": "1,000 images", "speech": "audio hour"}
-VOLUME_UNITS: dict[WorkloadName, str] = {"video": "videos", "image": "images", "speech": "audio hours"}
+PRICED_UNITS: dict[TaskName, str] = {"video": "video", "image": "1,000 images", "speech": "audio hour"}
+VOLUME_UNITS: dict[TaskName, str] = {"video": "videos", "image": "images", "speech": "audio hours"}
 IMAGES_PRICED = 1000
 
 

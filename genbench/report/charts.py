@@ -11,7 +11,7 @@ LEFT, RIGHT, TOP, BOTTOM = 80, WIDTH - 14, 12, HEIGHT - 44
 LETTER_PX, LINE_PX = 5.8, 13
 LONGEST_LABEL = 30
 LOG_ABOVE = 30  # the ratio of the largest value to the smallest
-MOST_DOTS = 400
+MAX_DOTS = 400
 BINS = 24
 
 Box = tuple[float, float, float, float]
@@ -143,7 +143,7 @@ def time_line(
     x = axis([0, *(at for at, _ in pairs)], "Seconds since the first query", zero=True)
     y = axis([0, *(value for _, value in pairs)], y_label, upright=True, zero=True)
     # The highest of each stretch stands for it, so that thinning never hides a stall.
-    size = math.ceil(len(pairs) / MOST_DOTS)
+    size = math.ceil(len(pairs) / MAX_DOTS)
     kept = [
         max(pairs[start : start + size], key=lambda pair: pair[1]) for start in range(0, len(pairs), size)
     ]

@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from pydantic import Field
 
-from genbench.names import Scenario, WorkloadName
+from genbench.names import Scenario, TaskName
 from genbench.records import Record
 from genbench.report import buying, cost, differences
 from genbench.report.buying import BreakEven, Quote
@@ -19,8 +19,8 @@ from genbench.result import STANDING, Interval
 
 log = logging.getLogger(__name__)
 
-OUTPUTS: dict[WorkloadName, str] = {"video": "videos", "image": "images", "speech": "clips"}
-MAIN_SCORES: dict[WorkloadName, tuple[str, ...]] = {
+OUTPUTS: dict[TaskName, str] = {"video": "videos", "image": "images", "speech": "clips"}
+MAIN_SCORES: dict[TaskName, tuple[str, ...]] = {
     "video": ("vbench",),
     "image": ("clip", "fid"),
     "speech": ("word_accuracy",),
@@ -65,7 +65,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Table:
-    workload: WorkloadName
+    workload: TaskName
     scenario: Scenario
     metric: Metric
     groups: list[Group]
@@ -117,7 +117,7 @@ def build(
             log.warning("The offer for %r matches no row, and is not used. Rows include: %s.", name, known)
     context = _Context(rows, offers, daily_volume, is_sweep)
     tasks: dict[tuple[str, ...], list[Row]] = defaultdict(list)
-    for row in sorted(rows, key=lambda row: get_args(WorkloadName).index(row.workload)):
+    for row in sorted(rows, key=lambda row: get_args(TaskName).index(row.workload)):
         tasks[row.workload, row.scenario, row.model, row.inputs].append(row)
     tables = [_table(members, context) for members in tasks.values()]
     return Comparison(tables, daily_volume, is_sweep)

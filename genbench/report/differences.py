@@ -13,8 +13,8 @@ from genbench.records import Record
 from genbench.report.rows import Row
 from genbench.result import Interval
 
-FEWEST_BLOCKS = 4
-FEWEST_FOR_A_TAIL = 20
+MIN_BLOCKS = 4
+MIN_FOR_A_TAIL = 20
 
 
 @dataclass(frozen=True)
@@ -90,9 +90,9 @@ def _spread(row: Row, metric: Metric) -> tuple[float, float] | None:
     if metric.tail is None:
         # Neighbouring samples share a temperature and a clock speed, so stretches count, not samples.
         count = len(row.raw.blocks)
-        return (_error(_residuals(row)), count - 1) if count >= FEWEST_BLOCKS else None
+        return (_error(_residuals(row)), count - 1) if count >= MIN_BLOCKS else None
     values = np.sort(row.raw.latencies)
-    if len(values) < FEWEST_FOR_A_TAIL:
+    if len(values) < MIN_FOR_A_TAIL:
         return None
     place = int(np.abs(values - (metric.of(row) or 0)).argmin())
     # A resample's k-th smallest value lies at a Beta-distributed place in the sample.

@@ -8,13 +8,13 @@ from typing import Any, Literal
 from pydantic import Field
 
 from genbench import derive, profiles
-from genbench.names import Scenario, WorkloadName
+from genbench.names import Scenario, TaskName
 from genbench.records import Finished, Generation, Record, Run, Scores, Startup
 from genbench.result import Interval, Latency, Result, Verdict
 from genbench.store import RunFolder
 
 UNVERIFIED = "not verified by MLCommons"
-MOST_BLOCKS = 20
+MAX_BLOCKS = 20
 TRAFFIC_FIELDS = {"server": {"latency_bound_s"}, "multi-stream": {"samples_per_query"}}
 
 
@@ -42,7 +42,7 @@ class Row(Record):
     provenance: str
     result_id: str | None = None
     date: str | None = None
-    workload: WorkloadName
+    workload: TaskName
     model: str
     inputs: str
     generation: dict[str, Any]
@@ -174,8 +174,8 @@ def from_run(folder: RunFolder) -> Row:
 
 def model_name(run: Run) -> str:
     if run.settings.model is None or run.seeded:
-        return f"{run.settings.architecture} with seeded weights"
-    if any(deviation.text.startswith("model:") for deviation in run.deviations):
+        return run.settings.model_name
+    if not run.mlperf_model:
         return run.settings.model
     return str(profiles.load(run.settings.workload, "reference").model)  # wherever its copy lay
 
@@ -223,9 +223,9 @@ def precision(dtype: str, optimisations: Sequence[str]) -> str:
 
 
 def _spans(count: int, multiple: int) -> list[tuple[int, int]]:
-    """At most MOST_BLOCKS stretches of nearly equal length, each a whole number of `multiple`."""
+    """At most MAX_BLOCKS stretches of nearly equal length, each a whole number of `multiple`."""
     units = count // multiple
-    blocks = min(MOST_BLOCKS, units)
+    blocks = min(MAX_BLOCKS, units)
     edges = [units * block // blocks * multiple for block in range(blocks)] + [count]
     return list(pairwise(edges))
 

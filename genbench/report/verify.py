@@ -20,7 +20,7 @@ from genbench.errors import BrokenOutput, GenbenchError, InputError
 from genbench.mlperf.audit import speed as audit_speed
 from genbench.records import Finished, Record, Scores
 from genbench.result import Result
-from genbench.store import SEALS, RunFolder, outputs_digest, read_record, seal
+from genbench.store import SIGNATURES, RunFolder, outputs_digest, read_record, sign
 
 SHOWN = 10  # mismatches of one kind
 # LoadGen's clock starts before genbench's and stops after it; on a busy machine a thread may wait between them.
@@ -34,6 +34,12 @@ SUMMARY_KEYS = {
     "Early stopping 90.0th percentile estimate": "early_stopping_latency_ss",
     "Early stopping 99.0th percentile estimate": "early_stopping_latency_ms",
     **{f"{p}.00 percentile latency (ns)": f"result_{p}.00_percentile_latency_ns" for p in (50, 90, 99)},
+}
+# The parts of result.json that a later release may put otherwise.
+WORDING: dict[str, Any] = {
+    **dict.fromkeys(("format_version", "reasons", "warnings"), True),
+    "checks": {"__all__": {"detail"}},
+    "accuracy": {"note"},
 }
 
 
@@ -133,13 +139,13 @@ def _timings(folder: RunFolder) -> Iterator[str]:
     history, logs = folder.history(), folder.logs("performance")
     if not history.timings or not history.timings[-1].loadgen_sha256:
         return
-    timed, seals = derive.timed_lines(folder, history), (logs / SEALS).read_text().split()
-    known = set(seals)
+    timed, signatures = derive.timed_lines(folder, history), (logs / SIGNATURES).read_text().split()
+    known = set(signatures)
     for line in timed:
-        if seal(line) not in known:
+        if sign(line) not in known:
             yield f"The timed line of sample {line.index} in samples.jsonl, latency {line.latency_s} s, was edited."
-    if len(timed) != len(seals):
-        yield f"samples.jsonl has {len(timed)} timed lines, and the run timed {len(seals)} samples."
+    if len(timed) != len(signatures):
+        yield f"samples.jsonl has {len(timed)} timed lines, and the run timed {len(signatures)} samples."
     if digest(logs / loadgen_log.DETAIL) != history.timings[-1].loadgen_sha256:
         yield f"loadgen/performance/{loadgen_log.DETAIL} is not the log that the run wrote."
     log = loadgen_log.read(logs)
@@ -251,9 +257,9 @@ def _result(folder: RunFolder) -> Iterator[str]:
     stated, found = read_record(folder.path / "result.json", Result), derive.result(folder)
     # A run that was killed has the result.json of its start.
     fields = {"verdict"} if "incomplete" in (stated.verdict, found.verdict) else None
-    for name, old, new in _differences(
-        "", *(one.model_dump(mode="json", include=fields) for one in (stated, found))
-    ):
+    left_out = None if stated.format_version == found.format_version else WORDING
+    dumps = (one.model_dump(mode="json", include=fields, exclude=left_out) for one in (stated, found))
+    for name, old, new in _differences("", *dumps):
         yield f"result.json has {name} {json.dumps(old)}, but the records give {json.dumps(new)}."
 
 
@@ -275,7 +281,7 @@ def _differences(name: str, stated: Any, found: Any) -> Iterator[tuple[str, Any,
 CHECKS: dict[str, tuple[Callable[[RunFolder], Iterator[str]], str]] = {
     "settings": (_settings, "run.json"),
     "outputs": (_outputs, "outputs"),
-    "timings": (_timings, f"loadgen/performance/{SEALS}"),
+    "timings": (_timings, f"loadgen/performance/{SIGNATURES}"),
     "responses": (_responses, "loadgen/accuracy"),
     "scores": (_scores, "scores.json"),
     "audits": (_audits, "audit"),

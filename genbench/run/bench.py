@@ -11,25 +11,26 @@ from pathlib import Path
 from genbench import progress, systems
 from genbench.drivers.loadgen import Completed, Sink, drive
 from genbench.drivers.settings import Test, expected_samples
-from genbench.models.base import Output, Request, Workload
+from genbench.mlperf.benchmarks import BENCHMARKS
+from genbench.models.base import Family, Output, Request
 from genbench.records import Sample, Startup, Traffic
 from genbench.systems.base import System, complete
 
 log = logging.getLogger(__name__)
 
 WARM_UP_TIMEOUT_S = 6 * 3600  # nothing is known yet of how long a sample takes
-LEAST_TIMEOUT_S = 600
+MIN_TIMEOUT_S = 600
 TIMEOUT_WARM_UPS = 10
 CALIBRATION_S = 10
 
 
 @dataclass
 class _Library:
-    workload: Workload
+    family: Family
     samples: Sequence[Sample]
 
     def load(self, samples: Sequence[Sample]) -> list[Request]:
-        return [self.workload.request(sample) for sample in samples]
+        return [self.family.request(sample) for sample in samples]
 
 
 @dataclass
@@ -55,12 +56,13 @@ class Discard:
 
 
 class Bench:
-    def __init__(self, workload: Workload, system: System, startup: Startup, timeout_s: float | None) -> None:
-        self.workload, self.system, self.startup = workload, system, startup
+    def __init__(self, family: Family, system: System, startup: Startup, timeout_s: float | None) -> None:
+        self.family, self.system, self.startup = family, system, startup
         self.chosen_timeout_s = timeout_s
         self.timeout_s = timeout_s or WARM_UP_TIMEOUT_S
         self.warm_up_s = 0.0
         self.counts_tokens = False
+        self.loadgen_name = BENCHMARKS[family.settings.workload].name
         self._spares = 0
 
     def _spare_outputs(self, samples: Sequence[Sample], count: int) -> list[Output]:
@@ -71,7 +73,7 @@ class Bench:
             spares.append(
                 sample.model_copy(update={"index": -self._spares, "text": f"{self._spares}. {sample.text}"})
             )
-        return complete(self.system, [self.workload.request(sample) for sample in spares], self.timeout_s)
+        return complete(self.system, [self.family.request(sample) for sample in spares], self.timeout_s)
 
     def warm_up(self, samples: Sequence[Sample]) -> None:
         """One full batch on every replica."""
@@ -79,8 +81,8 @@ class Bench:
             began = time.perf_counter()
             outputs = self._spare_outputs(samples, self.system.capacity)
             self.warm_up_s = time.perf_counter() - began
-        self.counts_tokens = self.workload.counts_tokens and all(output.tokens for output in outputs)
-        self.timeout_s = self.chosen_timeout_s or max(LEAST_TIMEOUT_S, TIMEOUT_WARM_UPS * self.warm_up_s)
+        self.counts_tokens = all(output.tokens for output in outputs)
+        self.timeout_s = self.chosen_timeout_s or max(MIN_TIMEOUT_S, TIMEOUT_WARM_UPS * self.warm_up_s)
 
     def calibrate(self, samples: Sequence[Sample], at_once: int) -> float:
         """Samples per second, roughly, when they arrive `at_once` at a time."""
@@ -93,7 +95,7 @@ class Bench:
 
     def expected_samples(self, count: int, traffic: Traffic, rate: float) -> int:
         """How many a timed test will issue from a pool of `count`."""
-        return expected_samples(Test(traffic, self.workload.loadgen_name, Path(), rate=rate), count)
+        return expected_samples(Test(traffic, self.loadgen_name, Path(), rate=rate), count)
 
     def test(
         self,
@@ -105,20 +107,20 @@ class Bench:
         rate: float = 1.0,
         audit: Mapping[str, int] | None = None,
     ) -> None:
-        test = Test(traffic, self.workload.loadgen_name, logs, accuracy, self.counts_tokens, rate, audit)
-        drive(self.system, _Library(self.workload, samples), test, sink, self.timeout_s)
+        test = Test(traffic, self.loadgen_name, logs, accuracy, self.counts_tokens, rate, audit)
+        drive(self.system, _Library(self.family, samples), test, sink, self.timeout_s)
 
 
 @contextmanager
-def started(workload: Workload, timeout_s: float | None) -> Iterator[Bench]:
-    system = systems.create(workload)
+def started(family: Family, timeout_s: float | None) -> Iterator[Bench]:
+    system = systems.create(family)
     try:
-        with progress.task("Reaching the server" if workload.settings.endpoint else "Loading the model"):
+        with progress.task("Reaching the server" if family.settings.endpoint else "Loading the model"):
             startup = system.start()
         for warning in startup.warnings:
             log.warning("%s", warning)
         for remark in startup.left_out:
             log.info("Left out: %s", remark)
-        yield Bench(workload, system, startup, timeout_s)
+        yield Bench(family, system, startup, timeout_s)
     finally:
         system.close()

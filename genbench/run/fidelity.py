@@ -6,13 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from genbench import models as workloads
-from genbench import progress
+from genbench import models, progress, tasks
 from genbench.errors import BrokenOutput
 from genbench.metrics.fidelity import IDENTICAL_DB, psnr_db
-from genbench.models.base import Workload
 from genbench.records import Finished
 from genbench.store import RunFolder
+from genbench.tasks.base import Task
 
 # Above 50 dB, any change at all sends the encoder down another path, and all look alike.
 LADDER_DB = (10, 20, 25, 30, 35, 40, 45, 50)
@@ -27,9 +26,7 @@ def raw_pixels(folder: RunFolder, line: Finished) -> np.ndarray | None:
     try:
         if folder.run.settings.endpoint:
             return (
-                None
-                if folder.damage(line)
-                else workloads.create(folder.run.settings).read(folder.output(line))
+                None if folder.damage(line) else tasks.create(folder.run.settings).read(folder.output(line))
             )
         pixels = np.load(folder.raw(line.index), allow_pickle=False)
     except (OSError, ValueError, EOFError, BrokenOutput):
@@ -42,7 +39,7 @@ def measure(folder: RunFolder, lines: dict[int, Finished]) -> dict[int, float]:
     if not run.fidelity:
         return {}
     own = {key: getattr(profile, key) for key in ("model", "revision", "generation", "latent")}
-    stock = workloads.create(run.settings.model_copy(update=own | {"dtype": "fp32"}))
+    stock = models.create(run.settings.model_copy(update=own | {"dtype": "fp32"}))
     found = {}
     with progress.task("Comparing with the stock pipeline", len(run.fidelity)) as advance:
         references = stock.stock([folder.samples[index] for index in run.fidelity])
@@ -50,14 +47,14 @@ def measure(folder: RunFolder, lines: dict[int, Finished]) -> dict[int, float]:
             if (pixels := raw_pixels(folder, lines[index])) is None:
                 found[index] = 0.0
             elif run.settings.endpoint:
-                found[index] = before_encoding_db(stock, pixels, reference)
+                found[index] = before_encoding_db(stock.task, pixels, reference)
             else:
                 found[index] = psnr_db(pixels, reference)
             advance(1)
     return found
 
 
-def before_encoding_db(workload: Workload, decoded: np.ndarray, stock: np.ndarray) -> float:
+def before_encoding_db(task: Task, decoded: np.ndarray, stock: np.ndarray) -> float:
     """The PSNR that a server's pixels had before it encoded them: exact if nothing was lost, else an estimate.
 
     An MP4 loses far more than the bar allows. So the stock pixels go through the same encoder, alone and with
@@ -66,8 +63,8 @@ def before_encoding_db(workload: Workload, decoded: np.ndarray, stock: np.ndarra
     with tempfile.TemporaryDirectory() as scratch:
 
         def coded(pixels: np.ndarray) -> np.ndarray:
-            workload.save(pixels, path := Path(scratch) / f"stock{workload.suffix}")
-            return workload.read(path)
+            task.save(pixels, path := Path(scratch) / f"stock{task.suffix}")
+            return task.read(path)
 
         direct, clean = psnr_db(decoded, stock), coded(stock)
         if np.array_equal(clean, stock) or decoded.shape != stock.shape:

@@ -6,9 +6,9 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from genbench import profiles
+from genbench import models, profiles
 from genbench.errors import InputError
-from genbench.names import Dtype, Offload, WorkloadName
+from genbench.names import Dtype, Offload, TaskName
 from genbench.records import Machine, Needs, Profile
 from genbench.store import nearest_existing
 
@@ -60,28 +60,29 @@ def arrange(
     )
 
 
-def offloads(workload: WorkloadName, wanted: str = "auto") -> list[Offload]:
-    known: list[Offload] = ["none"] if workload == "speech" else ["none", "model", "layers"]
-    return [offload for offload in known if wanted in ("auto", offload)]
+def offloads(family: str, wanted: str = "auto") -> list[Offload]:
+    return [offload for offload in models.find(family).offloads if wanted in ("auto", offload)]
 
 
-def fitting_profiles(workload: WorkloadName, machine: Machine, device: str) -> list[str]:
+def fitting_profiles(task: TaskName, machine: Machine, device: str) -> list[str]:
     found = []
-    for name in profiles.names(workload):
-        profile = profiles.load(workload, name)
+    for name in profiles.names(task):
+        profile = profiles.load(task, name)
         try:
-            arrange(profile.needs, machine, device, default_dtype(profile, device), offloads(workload), [1])
+            arrange(
+                profile.needs, machine, device, default_dtype(profile, device), offloads(profile.family), [1]
+            )
         except InputError:
             continue
         found.append(name)
     return found
 
 
-def choose_profile(workload: WorkloadName, wanted: str, machine: Machine, device: str) -> Profile:
+def choose_profile(task: TaskName, wanted: str, machine: Machine, device: str) -> Profile:
     """`auto` looks at the hardware alone."""
     if wanted != "auto":
-        return profiles.load(workload, wanted)
-    fitting = fitting_profiles(workload, machine, device)
+        return profiles.load(task, wanted)
+    fitting = fitting_profiles(task, machine, device)
     card = next((card for card in machine.accelerators if card.device == device), None)
     if card and "reference" in fitting:
         name, why = "reference", f"{card.name} can run it"
@@ -94,7 +95,7 @@ def choose_profile(workload: WorkloadName, wanted: str, machine: Machine, device
         name, why = "mini", "the device is the CPU" if machine.accelerators else "there is no accelerator"
     others = ", ".join(other for other in fitting if other != name) or "none"
     log.info("Profile %s, because %s. Others that fit in memory: %s.", name, why, others)
-    return profiles.load(workload, name)
+    return profiles.load(task, name)
 
 
 def check_disks(wanted: Iterable[tuple[Path, float, str]]) -> None:

@@ -6,47 +6,47 @@ import shutil
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from genbench import machine, media, profiles, progress
+from genbench import machine, profiles, progress, tasks
 from genbench.assets import digest
 from genbench.errors import BrokenOutput, InputError
 from genbench.mlperf import deviations
-from genbench.models.base import Workload
-from genbench.names import WorkloadName
+from genbench.mlperf.benchmarks import BENCHMARKS
+from genbench.names import TaskName
 from genbench.options import Options
 from genbench.records import Deviation, Finished, Run, Sample, Settings, Traffic
 from genbench.run import fit, plan, resolve, selection
 from genbench.store import RunFolder, write_whole
+from genbench.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
-SUFFIXES = {"video": (".mp4",), "image": (".png", ".jpg", ".jpeg", ".webp"), "speech": (".txt",)}
-
 
 def prepare(
-    name: WorkloadName, source: Path, options: Options, fps: int | None, command: str
+    name: TaskName, source: Path, options: Options, command: str
 ) -> tuple[plan.Plan, dict[int, list[Path]]]:
     """The run, and the files that claim to be each sample's output."""
     resolve.check_options(name, options)
     if not source.is_dir():
         raise InputError(f"{source} is not a folder. Name the one that holds the outputs.")
-    profile = profiles.load(name, options.profile)
+    profile = profiles.load(name, "reference" if options.profile == "auto" else options.profile)
     path = plan.new_folder(options, f"{name}-scored")
     here = machine.describe()
     settings = resolve.settings(profile, options, machine.choose_device(options.device, here))
-    workload = plan.create_workload(settings, profile)
+    family = plan.create_family(settings, profile)
     inputs_source, pack = plan.input_source(profile, options)
-    found = workload.inputs(inputs_source, pack)
+    found = family.task.inputs(inputs_source, pack)
     inputs = selection.describe(found, inputs_source, pack)
     scored = selection.first(selection.order(found.samples), options.samples)
-    files = match(source, found.samples, SUFFIXES[name])
-    settings = _as_found(settings, [files[index][0] for index in scored if index in files], fps)
-    workload = plan.create_workload(settings, profile)
+    files = match(source, found.samples, (family.task.suffix, *family.task.other_suffixes))
+    settings = _as_found(settings, [files[index][0] for index in scored if index in files])
+    family = plan.create_family(settings, profile)
     samples = [found.samples[index] for index in sorted(scored)]
-    judging = plan.judging_of(profile, options)
-    checkers = workload.checkers(judging)
+    judging = resolve.judging(profile, options)
+    checkers = family.task.checkers(judging)
     # Outputs of another size or rate cannot be the profile's model's, so its targets do not judge them.
     own = options.model in (None, profile.model) and settings.generation == profile.generation
     baseline = selection.baseline(options.baseline, profile if own else None, inputs, checkers)
@@ -56,7 +56,7 @@ def prepare(
     records = dict(found.assets)
     for checker in checkers:
         records |= checker.prepare(samples)
-    is_reference = own and profile.model == profiles.load(name, "reference").model
+    is_reference = own and profile.model == BENCHMARKS[name].profile.model
     run = Run(
         created=plan.now(),
         command=command,
@@ -65,6 +65,7 @@ def prepare(
         traffic=Traffic(scenario="offline", mode="accuracy"),
         judging=judging,
         imported=True,
+        mlperf_model=is_reference,
         machine=here,
         assets=records,
         deviations=[
@@ -79,7 +80,7 @@ def prepare(
         samples=samples,
         baseline=baseline,
     )
-    return plan.Plan(run, workload, path), files
+    return plan.Plan(run, family, path), files
 
 
 def _normal(text: str) -> str:
@@ -124,23 +125,16 @@ def match(source: Path, samples: Sequence[Sample], suffixes: Sequence[str]) -> d
     return dict(files)
 
 
-def _as_found(settings: Settings, paths: Sequence[Path], fps: int | None) -> Settings:
+def _as_found(settings: Settings, paths: Sequence[Path]) -> Settings:
     """The size of the first output that opens is the size that all must have."""
-    found: dict[str, int] = {"fps": fps} if fps else {}
-    for path in paths if settings.workload != "speech" else ():
-        try:
-            if settings.workload == "video":
-                frames = media.read_video(path).frames
-                found |= {"frames": len(frames), "width": frames[0].width, "height": frames[0].height}
-            else:
-                found |= dict(zip(("width", "height"), media.read_image(path).size, strict=True))
-            break
-        except BrokenOutput:
-            continue
-    return settings.model_copy(update={"generation": settings.generation.model_copy(update=found)})
+    for path in paths:
+        with suppress(BrokenOutput):
+            generation = settings.generation.model_copy(update=tasks.create(settings).dimensions(path))
+            return settings.model_copy(update={"generation": generation})
+    return settings
 
 
-def copy_in(folder: RunFolder, workload: Workload, files: dict[int, list[Path]]) -> None:
+def copy_in(folder: RunFolder, task: Task, files: dict[int, list[Path]]) -> None:
     folder.outputs.mkdir(exist_ok=True)
     seen: dict[str, Sample] = {}
     with progress.task("Checking the outputs", len(folder.samples)) as advance:
@@ -154,16 +148,16 @@ def copy_in(folder: RunFolder, workload: Workload, files: dict[int, list[Path]])
                 target = folder.outputs / f"{index:05}{paths[0].suffix.lower()}"
                 write_whole(target, partial(shutil.copyfile, paths[0]))
                 sha256 = digest(target)
-                problem = _problem(workload, sample, paths[0], seen.setdefault(sha256, sample))
+                problem = _problem(task, sample, paths[0], seen.setdefault(sha256, sample))
                 folder.finished.append(
                     Finished(index=index, file=target.name, sha256=sha256, problem=problem)
                 )
             advance(1)
 
 
-def _problem(workload: Workload, sample: Sample, path: Path, twin: Sample) -> str | None:
+def _problem(task: Task, sample: Sample, path: Path, twin: Sample) -> str | None:
     try:
-        if flaw := workload.inspect(sample, workload.read(path)):
+        if flaw := task.inspect(sample, task.read(path)):
             return f"({path.name}) {flaw}"
     except BrokenOutput as error:
         return f"is unusable: {error}"

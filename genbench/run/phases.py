@@ -11,26 +11,26 @@ from typing import Any
 
 from genbench import derive, loadgen_log, machine, progress
 from genbench.assets import digest
-from genbench.errors import GenbenchError, Interrupted
-from genbench.models.base import Workload
+from genbench.errors import EngineError, GenbenchError, Interrupted, first_line
+from genbench.models.base import Family
 from genbench.records import Attempt, Sample, Timing
 from genbench.run import bench as benches
 from genbench.run import fidelity, rates, scoring
 from genbench.run.bench import Bench
 from genbench.run.plan import now
 from genbench.run.writer import TooManyBroken, Writer
-from genbench.store import SEALS, RunFolder, seal, write_whole
+from genbench.store import SIGNATURES, RunFolder, sign, write_whole
 
 log = logging.getLogger(__name__)
 
 RETRIES = 3  # of a timing that went wrong only for the rate that LoadGen was given
 
 
-def execute(folder: RunFolder, workload: Workload, timeout_s: float | None) -> None:
+def execute(folder: RunFolder, family: Family, timeout_s: float | None) -> None:
     run = folder.run
     timing_needed = bool(run.timed) and not derive.timing_is_complete(folder, folder.history())
     if not run.imported and not derive.problems(folder) and (timing_needed or _lacking(folder)):
-        with suppress(TooManyBroken), benches.started(workload, timeout_s) as bench:
+        with suppress(TooManyBroken), benches.started(family, timeout_s) as bench:
             _amend(folder, "attempts", startup=bench.startup)
             bench.warm_up(list(folder.samples.values()))
             _amend(folder, "attempts", warm_up_s=bench.warm_up_s)
@@ -39,7 +39,7 @@ def execute(folder: RunFolder, workload: Workload, timeout_s: float | None) -> N
             if not derive.problems(folder):
                 _make_the_rest(folder, bench)
     if run.scored and not run.score_later and not derive.problems(folder) and not _scored(folder):
-        scoring.score(folder, workload, run.judging, run.baseline, scoring_devices(run.settings.device))
+        scoring.score(folder, family.task, run.judging, run.baseline, scoring_devices(run.settings.device))
 
 
 def scoring_devices(device: str) -> list[str]:
@@ -102,14 +102,14 @@ def _time_once(folder: RunFolder, bench: Bench, rate: float) -> None:
 
     with (
         progress.task("Timing", count) as advance,
-        closing(Writer(folder, bench.workload, advance, number, keep=not official, begin=begin)) as writer,
+        closing(Writer(folder, bench.family.task, advance, number, keep=not official, begin=begin)) as writer,
     ):
         bench.test(timed_pool(folder), run.traffic, logs, writer, rate=rate)
         ended, usage = time.time(), bench.system.end_timing()
     with suppress(TooManyBroken):
         writer.check()
-    seals = "".join(f"{seal(line)}\n" for line in derive.timed_lines(folder, folder.history()))
-    write_whole(logs / SEALS, lambda scratch: scratch.write_text(seals))
+    signatures = "".join(f"{sign(line)}\n" for line in derive.timed_lines(folder, folder.history()))
+    write_whole(logs / SIGNATURES, lambda scratch: scratch.write_text(signatures))
     _amend(
         folder,
         "timings",
@@ -142,7 +142,7 @@ def _make_the_rest(folder: RunFolder, bench: Bench) -> None:
     samples, logs = [folder.samples[index] for index in lacking], _fresh_logs(folder, "accuracy")
     with (
         progress.task("Making the outputs to score", len(lacking)) as advance,
-        closing(Writer(folder, bench.workload, advance)) as writer,
+        closing(Writer(folder, bench.family.task, advance)) as writer,
     ):
         bench.test(samples, traffic, logs, writer, accuracy=True, rate=rate)
     writer.check()
@@ -186,18 +186,18 @@ def attempt(folder: RunFolder, work: Callable[[], None], shield: Callable[[], No
 
 
 def explain(error: BaseException, folder: RunFolder) -> str:
-    if isinstance(error, GenbenchError | Interrupted):
+    """Say why a run stopped. An error that genbench cannot explain itself leaves its traceback in the folder."""
+    if isinstance(error, GenbenchError | Interrupted) and not isinstance(error, EngineError):
         return str(error)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"The disk that holds {folder.path} is full. Free some space."
-    first_line = str(error).strip().partition("\n")[0]
-    if isinstance(error, MemoryError) or any(
-        words in first_line for words in ("out of memory", "allocate memory")
-    ):
+    if not isinstance(error, EngineError) and machine.is_out_of_memory(error):
         return (
             f"Out of memory on {folder.run.settings.device}. Free some and resume, or start a new run with a "
             "smaller --batch-size or with --offload model."
         )
     with suppress(OSError):
-        (folder.path / "error.log").write_text("".join(traceback.format_exception(error)), "utf-8")
-    return f"{type(error).__name__}: {first_line} (the traceback is in {folder.path / 'error.log'})."
+        text = "".join(traceback.format_exception(error))
+        (folder.path / "error.log").write_text(text, "utf-8", errors="replace")
+    kind = "" if isinstance(error, EngineError) else f"{type(error).__name__}: "
+    return f"{kind}{first_line(error)} (the traceback is in {folder.path / 'error.log'})."

@@ -1,24 +1,24 @@
 """Fetches all that a profile's runs would, without running anything."""
 
+from dataclasses import replace
+
 from genbench import machine
-from genbench.names import Dtype, WorkloadName
+from genbench.names import TaskName
 from genbench.options import Options
-from genbench.records import AssetRecord, Judging
+from genbench.records import AssetRecord
 from genbench.run import fit, plan, resolve
 
 
-def fetch(
-    name: WorkloadName, wanted: str, model: str | None, dtype: Dtype | None, inputs: str | None, scorer: str
-) -> dict[str, AssetRecord]:
+def fetch(name: TaskName, options: Options) -> dict[str, AssetRecord]:
     here = machine.describe()
     device = machine.choose_device(None, here)
-    profile = fit.choose_profile(name, wanted, here, device)
+    profile = fit.choose_profile(name, options.profile, here, device)
     # What is fetched is often for another machine, so the dtype is an accelerator's whatever this one has.
-    settings = resolve.settings(profile, Options(model=model, dtype=dtype or profile.dtype), device)
-    workload = plan.create_workload(settings, profile)
-    fit.check_disks([plan.room_for_model(workload, profile)])
-    found = workload.inputs(inputs or profile.inputs)
+    settings = resolve.settings(profile, replace(options, dtype=options.dtype or profile.dtype), device)
+    family = plan.create_family(settings, profile)
+    fit.check_disks([plan.room_for_model(family, profile)])
+    found = family.task.inputs(*plan.input_source(profile, options))
     records = dict(found.assets)
-    for checker in workload.checkers(Judging(judges=profile.judges, scorer=scorer)):
+    for checker in family.task.checkers(resolve.judging(profile, options)):
         records |= checker.prepare(found.samples)
-    return records | workload.prepare()
+    return records | family.prepare()

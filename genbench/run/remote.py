@@ -14,16 +14,14 @@ import httpx
 from genbench import profiles
 from genbench.errors import InputError
 from genbench.mlperf import deviations
-from genbench.names import WorkloadName
+from genbench.names import TaskName
 from genbench.options import Options
 from genbench.records import Deviation, Profile, Settings, Traffic
-from genbench.run import resolve
 from genbench.systems.endpoint import client, discovery
+from genbench.tasks import TASKS
 
 log = logging.getLogger(__name__)
 
-# Requests at once in Offline: enough for one node of eight accelerators. The warm-up sends as many.
-IN_FLIGHT = {"video": 8, "image": 32, "speech": 64}
 SYSTEM_BYTES = 100_000
 
 
@@ -35,7 +33,7 @@ class Remote:
     warnings: list[str]
 
 
-def choose_profile(name: WorkloadName, options: Options) -> Profile:
+def choose_profile(name: TaskName, options: Options) -> Profile:
     """`auto` looks at what the server runs: this machine's hardware says nothing."""
     if options.profile != "auto":
         return profiles.load(name, options.profile)
@@ -47,13 +45,13 @@ def choose_profile(name: WorkloadName, options: Options) -> Profile:
 
 def examine(wanted: Settings, profile: Profile, traffic: Traffic, options: Options) -> Remote:
     system = read_system(options.system) if options.system else None
+    task = TASKS[wanted.workload]
     at_once = {"single-stream": 1, "multi-stream": traffic.samples_per_query}.get(
-        traffic.scenario, min(IN_FLIGHT[wanted.workload], options.samples or profile.samples)
+        traffic.scenario, min(task.requests_at_once, options.samples or profile.samples)
     )
     changes = {
         "endpoint": (base := client.base_url(wanted.endpoint or "")),
         "batch_size": options.batch_size or at_once,
-        "request_timeout_s": resolve.duration_s(options.request_timeout, "--request-timeout"),
     }
     server = discovery.reach(settings := wanted.model_copy(update=changes))
     own = server.card and server.card.is_of(profile)  # --model may give the server's own name for it
@@ -69,7 +67,7 @@ def examine(wanted: Settings, profile: Profile, traffic: Traffic, options: Optio
             f"{options.system.name if options.system else ''} has no system_name for reports to show."
         )
     found = deviations.of_server(settings, server.card, traffic)
-    if settings.workload == "video" and profile.fidelity_db is not None:
+    if not task.lossless and profile.fidelity_db is not None:
         found.append(Deviation(text="fidelity: estimated through the server's MP4 encoding", closed=True))
     return Remote(settings, system, found, warnings)
 

@@ -1,71 +1,33 @@
 """The user's options, a profile and the machine, resolved into settings. Nothing is fetched here."""
 
-import logging
-import re
 from pathlib import Path
-from typing import Any
 
-from pydantic import ValidationError
-
-from genbench.errors import InputError, explain
+from genbench import metrics
+from genbench.errors import InputError
 from genbench.machine import check_processes
-from genbench.names import LOADGEN_SCENARIOS, Scenario, WorkloadName
-from genbench.options import Options
-from genbench.records import Generation, Machine, Needs, Profile, Settings, Traffic
+from genbench.names import BUILT_IN_ENGINES, Scenario, TaskName
+from genbench.options import GenerationOptions, Options, ScoringOptions, SystemOptions, TrafficOptions
+from genbench.records import Judging, Machine, Needs, Profile, Settings, Traffic
 from genbench.run import fit
-
-log = logging.getLogger(__name__)
-
-SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
-POSITIVE = (
-    "samples",
-    "batch_size",
-    "threads",
-    "workers",
-    "ranks",
-    "steps",
-    "samples_per_query",
-    "target_qps",
-    "latency_bound",
-    "poll_interval",
-    "step_cache",
-)
+from genbench.tasks import TASKS
 
 
-def duration_s(text: str | None, flag: str) -> float | None:
-    if text is None:
-        return None
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", text.strip().lower())
-    if not match or not float(match[1]):
-        raise InputError(f"{flag} {text} is not a length of time. Write it as 90s, 45m or 8h.")
-    return float(match[1]) * SECONDS[match[2]]
+def scenario(task: TaskName, options: Options) -> Scenario:
+    return options.scenario or TASKS[task].default_scenario
 
 
-def scenario(workload: WorkloadName, options: Options) -> Scenario:
-    if options.scenario is None:
-        return "offline" if workload == "speech" else "single-stream"
-    for name, official in LOADGEN_SCENARIOS.items():
-        if re.sub("[-_ ]", "", options.scenario).lower() == official.lower():
-            return name
-    raise InputError(f"There is no scenario {options.scenario!r}. Use one of {', '.join(LOADGEN_SCENARIOS)}.")
-
-
-def check_options(workload: WorkloadName, options: Options) -> None:
-    """All that can be refused without looking at anything else."""
-    given = vars(options)
-    for name in POSITIVE:
-        if given.get(name) is not None and not 0 < given[name] < float("inf"):
-            raise InputError(f"--{name.replace('_', '-')} must be more than 0, not {given[name]}.")
-    kind = scenario(workload, options)
-    seeded, fast, ranks = options.weights == "seeded", options.engine == "fast", given.get("ranks", 1)
-    local = [name for name in ("dtype", "latent", "optimise", "step_cache") if given.get(name)]
+def check_options(task: TaskName, options: Options) -> None:
+    """Refuse options that contradict each other."""
+    kind, random, ranks = scenario(task, options), options.random_weights, options.ranks
+    fast, own = options.engine == "fast", options.engine not in BUILT_IN_ENGINES
+    local = options.dtype or options.latent or random or options.engine != "reference"
     conflicts = (
-        (seeded and options.model, "--weights seeded builds the profile's architecture. Leave out --model."),
+        (random and options.model, "--weights random builds the profile's architecture. Leave out --model."),
         (
-            seeded and options.mode == "accuracy",
-            "Seeded weights have no accuracy. Leave out --mode accuracy.",
+            random and options.mode == "accuracy",
+            "Random weights have no accuracy. Leave out --mode accuracy.",
         ),
-        (seeded and options.baseline, "Seeded weights are never gated. Leave out --baseline."),
+        (random and options.baseline, "Random weights have no quality to check. Leave out --baseline."),
         (
             options.mode == "performance" and options.baseline,
             "--mode performance scores nothing: drop --baseline.",
@@ -77,25 +39,34 @@ def check_options(workload: WorkloadName, options: Options) -> None:
         (kind != "server" and options.target_qps, "--target-qps needs --scenario server."),
         (kind != "server" and options.latency_bound, "--latency-bound needs --scenario server."),
         (kind == "single-stream" and (options.batch_size or 1) > 1, "--batch-size needs --scenario offline."),
-        (
-            ranks > 1 and given.get("step_cache"),
-            "--step-cache works on one rank. Use --workers, not --ranks.",
-        ),
-        (ranks == 1 and given.get("parallel", "auto") != "auto", "--parallel needs --ranks 2 or more."),
+        (ranks > 1 and options.step_cache, "--step-cache works on one rank. Use --workers, not --ranks."),
+        (ranks == 1 and options.parallel != "auto", "--parallel needs --ranks 2 or more."),
         (not fast and options.optimise, "--optimise needs --engine fast."),
-        (not fast and options.dtype == "fp8", "--dtype fp8 needs --engine fast."),
-        (not fast and given.get("step_cache"), "--step-cache needs --engine fast."),
+        (not fast and not own and options.dtype == "fp8", "--dtype fp8 needs --engine fast."),
+        (not fast and options.step_cache, "--step-cache needs --engine fast."),
+        (
+            own and (random or ranks > 1 or options.offload != "auto"),
+            "Your engine loads and places its own model. Leave out --weights, --ranks and --offload.",
+        ),
+        (
+            own and not (options.latent or "seed:").startswith("seed:"),
+            "Your engine is given a seed, and no latent. Write --latent seed:N.",
+        ),
         (
             not options.endpoint and (options.dialect or options.system),
             "--dialect and --system need --endpoint.",
         ),
         (
-            options.endpoint and (local or fast or seeded or options.workers * ranks > 1),
+            not options.endpoint and options.request_timeout,
+            "--request-timeout needs --endpoint. For this machine, use --sample-timeout.",
+        ),
+        (
+            options.endpoint and (local or options.workers * ranks > 1),
             "The server decides its engine, weights, dtype, latent and devices. Leave them out with --endpoint.",
         ),
     )
-    for found, message in conflicts:
-        if found:
+    for conflict, message in conflicts:
+        if conflict:
             raise InputError(message)
 
 
@@ -103,73 +74,62 @@ def traffic(profile: Profile, options: Options) -> Traffic:
     kind = scenario(profile.workload, options)
     bound = (options.latency_bound or profile.latency_bound_s) if kind == "server" else None
     if kind == "server" and bound is None:
-        why = (
-            "A video takes so long that queueing would swamp the measurement, so MLPerf has no Server bound for it"
-            if profile.workload == "video"
-            else f"MLPerf has no Server bound for {profile.workload}"
-        )
         raise InputError(
-            f"{why}. Use --scenario offline, or give your own bound with --latency-bound SECONDS."
+            f"MLPerf has no Server bound for {profile.workload}. Use --scenario offline, or give your own bound "
+            "with --latency-bound SECONDS."
         )
-    return Traffic(
-        scenario=kind,
-        mode=options.mode,
-        rules=options.rules,
-        target_qps=options.target_qps,
-        latency_bound_s=bound,
-        samples_per_query=options.samples_per_query,
-    )
+    return Traffic(**options.values(TrafficOptions), scenario=kind, latency_bound_s=bound)
+
+
+def judging(profile: Profile, options: Options) -> Judging:
+    """A metric that the profile sets a limit on is scored, whether or not it is one of the task's own."""
+    names = tuple(dict.fromkeys([*profile.metrics, *profile.target]))
+    for name in names:
+        metrics.find(name)
+    return Judging(**options.values(ScoringOptions), judges=profile.judges, metrics=names)
 
 
 def settings(profile: Profile, options: Options, device: str) -> Settings:
-    """Before memory has had its say: `fitted` may still offload, or shrink the batch."""
-    given = vars(options)
-    overrides: dict[str, Any] = {name: given.get(name) for name in ("steps", "guidance", "language")}
-    if profile.generation.guidance_2 is not None:
-        overrides["guidance_2"] = overrides["guidance"]
-    changed = {name: value for name, value in overrides.items() if value is not None}
-    try:
-        generation = Generation.model_validate(profile.generation.model_dump() | changed)
-    except ValidationError as error:
-        raise InputError(f"Bad option --{explain(error)}.") from None
-    seeded = options.weights == "seeded"
-    model = None if seeded else _absolute(options.model) or profile.model
-    latent = _absolute(given.get("latent")) or profile.latent
+    """The settings before memory is considered: `fitted` may still offload, or shrink the batch."""
+    changes = options.values(GenerationOptions)
+    if options.guidance is not None and profile.generation.guidance_2 is not None:
+        changes["guidance_2"] = options.guidance
+    model = None if options.random_weights else _absolute(options.model) or profile.model
+    latent = _absolute(options.latent) or profile.latent
     names = [name.strip() for name in (options.optimise or "").split(",") if name.strip()]
     single = scenario(profile.workload, options) == "single-stream"
+    system = options.values(SystemOptions)
+    if options.engine in BUILT_IN_ENGINES:
+        system.setdefault("threads", profile.threads)
     resolved = Settings(
+        **system,
         workload=profile.workload,
+        family=profile.family,
         model=model,
         revision=profile.revision if model == profile.model else None,
         architecture=profile.architecture,
-        generation=generation,
-        latent="seed:0" if seeded and latent == "wan-latent" else latent,  # seeded runs download nothing
-        engine=options.engine,
+        generation=profile.generation.model_copy(update=changes),
+        latent="seed:0"
+        if options.random_weights and latent == "wan-latent"
+        else latent,  # nothing is downloaded
         optimisations={name.removeprefix("no-"): not name.startswith("no-") for name in names},
-        step_cache=given.get("step_cache"),
         dtype=options.dtype or fit.default_dtype(profile, device),
         dtype_given=options.dtype is not None,
         device=device,
         batch_size=options.batch_size or (1 if single else profile.batch_size),
-        threads=options.threads or profile.threads,
-        workers=options.workers,
-        ranks=given.get("ranks", 1),
-        parallel=given.get("parallel", "auto"),
-        endpoint=options.endpoint,
-        dialect=options.dialect,
         poll_s=options.poll_interval,
+        request_timeout_s=options.request_timeout,
     )
-    _, ulysses = resolved.split()
-    if ulysses > 1 and (resolved.workload == "image" or resolved.parallel == "guidance"):
+    if resolved.split()[1] > 1 and resolved.parallel == "guidance":
         raise InputError(
-            f"{'SDXL' if resolved.workload == 'image' else '--parallel guidance'} can only spread a sample's two "
-            "guidance passes, which takes --ranks 2 and a --guidance over 1. Use --workers for more devices."
+            "--parallel guidance can only spread a sample's two guidance passes, which takes --ranks 2 and a "
+            "--guidance over 1. Use --workers for more devices."
         )
     return resolved
 
 
 def fitted(wanted: Settings, needs: Needs, subject: str, options: Options, machine: Machine) -> Settings:
-    offloads = fit.offloads(wanted.workload, vars(options).get("offload", "auto"))
+    offloads = fit.offloads(wanted.family, options.offload)
     if wanted.device in ("cpu", "mps") and "none" not in offloads:
         raise InputError("--offload needs an accelerator with memory of its own. Leave it out.")
     sizes = [wanted.batch_size] if options.batch_size else range(wanted.batch_size, 0, -1)

@@ -4,22 +4,25 @@ from collections.abc import Mapping
 
 from genbench import derive, machine
 from genbench.errors import InputError
-from genbench.models.base import Workload
+from genbench.models.base import Family
+from genbench.models.user import UserCode
 from genbench.records import Machine
 from genbench.run import fit, plan, selection
 from genbench.store import RunFolder
 from genbench.systems.endpoint import discovery
 
 
-def prepare(folder: RunFolder) -> Workload:
-    """The run's workload, ready to load; or InputError, naming what has changed since the run began."""
+def prepare(folder: RunFolder, code: UserCode | None = None, verb: str = "resume") -> Family:
+    """The run's family, ready to load; or InputError, naming what has changed since the run began."""
     run, here = folder.run, machine.describe()
     check_unedited(folder)
     # A later genbench can finish an earlier one's run: the libraries are what decide the outputs.
     changes = _differences(_libraries(run.machine), _libraries(here))
+    if code and code.name.rpartition(":")[2] != run.settings.engine.rpartition(":")[2]:
+        changes.append(f"the engine was {run.settings.engine} and is now {code.name}")
     if run.imported and len(folder.lines()) < len(run.scored):
         raise InputError(f"{folder.path} was stopped while copying outputs. Run `{run.command}` again.")
-    workload = plan.create_workload(run.settings, run.profile)
+    family = plan.create_family(run.settings, run.profile, code)
     local = not run.settings.endpoint and not run.imported
     if local:
         machine.choose_device(run.settings.device, here)
@@ -28,15 +31,15 @@ def prepare(folder: RunFolder) -> Workload:
     if run.settings.endpoint and _needs_server(folder):
         changes += _server_changes(folder)
     if not changes:
-        records = workload.prepare() if local else {}
+        records = family.prepare() if local else {}
         if any(sample.audio for sample in run.samples) and not run.imported:  # prompts are in the run itself
-            found = workload.inputs(run.inputs.source, run.inputs.pack)
+            found = family.task.inputs(run.inputs.source, run.inputs.pack)
             if selection.describe(found, run.inputs.source, run.inputs.pack).digest != run.inputs.digest:
                 changes.append(f"the audio or transcripts of {run.inputs.source} are not the same")
             else:
                 folder.samples = {index: found.samples[index] for index in folder.samples}
         if run.scored and not run.score_later:
-            for checker in workload.checkers(run.judging):
+            for checker in family.task.checkers(run.judging):
                 records |= checker.prepare([folder.samples[index] for index in run.scored])
         changes += [
             f"the {name} had the sha256 {run.assets[name].sha256[:12]} and now has {record.sha256[:12]}"
@@ -45,11 +48,11 @@ def prepare(folder: RunFolder) -> Workload:
         ]
     if changes:
         raise InputError(
-            f"Cannot resume {folder.path}: {'; '.join(changes)}. Restore that, or start a new run."
+            f"Cannot {verb} {folder.path}: {'; '.join(changes)}. Restore that, or start a new run."
         )
     lacking = len(folder.samples) - len(folder.kept())
-    fit.check_disks([(folder.path, lacking * workload.output_bytes(), "move the run folder")])
-    return workload
+    fit.check_disks([(folder.path, lacking * family.task.output_bytes(), "move the run folder")])
+    return family
 
 
 def _needs_server(folder: RunFolder) -> bool:

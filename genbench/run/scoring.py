@@ -9,11 +9,11 @@ from functools import partial
 from genbench import machine, progress, threads
 from genbench.errors import BrokenOutput
 from genbench.metrics.base import Checker
-from genbench.models.base import Workload
 from genbench.records import AssetRecord, Finished, Judging, Measured, Measurement, Sample, Scores, Tally
 from genbench.run import fidelity, selection
 from genbench.store import Journal, RunFolder, outputs_digest
 from genbench.systems.ranks.scoring import RemoteChecker, borrowed
+from genbench.tasks.base import Task
 
 
 class _OnDisk(Mapping[int, Measurement]):
@@ -33,7 +33,7 @@ class _OnDisk(Mapping[int, Measurement]):
 
 
 def score(
-    folder: RunFolder, workload: Workload, judging: Judging, baseline: Scores | None, devices: Sequence[str]
+    folder: RunFolder, task: Task, judging: Judging, baseline: Scores | None, devices: Sequence[str]
 ) -> None:
     """Score every sample that the run meant to score, or else every one that it timed."""
     run, kept = folder.run, folder.kept()
@@ -43,15 +43,15 @@ def score(
     problems = [f"sample {index} has no output" for index in indices if index not in kept]
     problems += [damage for line in lines.values() if (damage := folder.damage(line))]
     machine.use_threads(run.settings.threads)
-    checkers = workload.checkers(judging)
+    checkers = task.checkers(judging)
     records: dict[str, AssetRecord] = {}
     tallies: dict[str, Tally] = {}
     for place, checker in enumerate(checkers):
         if problems:
             break
         records |= checker.prepare(samples)
-        copies = [checker, *(workload.checkers(judging)[place] for _ in devices[1:])]
-        with borrowed(workload.settings, judging, place, samples, records) as remote:
+        copies = [checker, *(task.checkers(judging)[place] for _ in devices[1:])]
+        with borrowed(run.settings, judging, place, samples, records) as remote:
             found, problems = _measure(
                 folder, checker, dict(zip(devices, copies, strict=True)) | remote, lines
             )

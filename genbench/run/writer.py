@@ -14,12 +14,12 @@ from genbench import progress, threads
 from genbench.assets import digest
 from genbench.drivers.loadgen import Completed
 from genbench.errors import BrokenOutput
-from genbench.models.base import Workload
 from genbench.records import Finished
 from genbench.store import RunFolder, write_whole
+from genbench.tasks.base import Task
 
 QUEUE_BYTES = 512_000_000  # two 720p videos
-MOST_BROKEN = 3  # one already fails the run; a few show whether it was chance, and more would waste the hours
+MAX_BROKEN = 3  # one already fails the run; a few show whether it was chance, and more would waste the hours
 
 
 class TooManyBroken(Exception):
@@ -30,13 +30,13 @@ class Writer:
     def __init__(
         self,
         folder: RunFolder,
-        workload: Workload,
+        task: Task,
         advance: progress.Advance,
         timing: int | None = None,
         keep: bool = True,
         begin: Callable[[], None] = lambda: None,
     ) -> None:
-        self.folder, self.workload, self.advance = folder, workload, advance
+        self.folder, self.task, self.advance = folder, task, advance
         self.timing, self.keep, self.begin = timing, keep, begin
         self.stall_s = 0.0
         self.written = 0
@@ -69,7 +69,7 @@ class Writer:
     def check(self) -> None:
         if self._error:
             raise self._error
-        if self._broken >= MOST_BROKEN:
+        if self._broken >= MAX_BROKEN:
             raise TooManyBroken
 
     def close(self) -> None:
@@ -96,23 +96,23 @@ class Writer:
 
     def _save(self, completed: Completed) -> None:
         sample, output = completed.sample, completed.output
-        path = self.folder.outputs / f"{sample.index:05}{self.workload.suffix}"
+        path = self.folder.outputs / f"{sample.index:05}{self.task.suffix}"
         data, problem, kept = output.data, output.problem, False
         if isinstance(data, bytes) and not problem:  # as a server encoded it, so it is kept as it came
             path = path if self.keep else path.with_name(f".unkept{path.suffix}")
             write_whole(path, lambda scratch: scratch.write_bytes(output.raw().data))
             try:
-                data = self.workload.read(path)
-                problem = self.workload.inspect(sample, data)
+                data = self.task.read(path)
+                problem = self.task.inspect(sample, data)
             except (BrokenOutput, ValueError) as error:  # the second: frames of several sizes
                 problem = f"is unusable: {error}"
             if not (kept := self.keep):
                 path.unlink()
         elif data is not None and not isinstance(data, bytes):
-            flaw = self.workload.inspect(sample, data)
+            flaw = self.task.inspect(sample, data)
             problem = problem or flaw
-            if kept := self.keep and not (flaw or "").startswith("has the shape"):
-                write_whole(path, lambda scratch: self.workload.save(data, scratch))
+            if kept := self.keep and not self.task.wrong_shape(sample, data):
+                write_whole(path, lambda scratch: self.task.save(data, scratch))
                 if sample.index in self.folder.run.fidelity:
                     self.folder.raw(sample.index).parent.mkdir(exist_ok=True)
                     write_whole(self.folder.raw(sample.index), lambda scratch: _save_array(data, scratch))

@@ -25,15 +25,15 @@ from genbench.records import Sample
 from genbench.serve.errors import ApiError
 from genbench.serve.guard import Guard
 from genbench.serve.jobs import Jobs
-from genbench.serve.model_queue import Made, Station, prompted
+from genbench.serve.model_queue import Made, ModelQueue, prompted
 
 PROMPT_CHARACTERS = 32_000
 AUDIO_MINUTES = 30  # a small compressed file can hold hours
 FORM_FIELDS = 32
 
 
-def create(stations: Mapping[str, Station], key: str | None, upload_bytes: int) -> FastAPI:
-    """Only the routes of the workloads that are loaded."""
+def create(queues: Mapping[str, ModelQueue], key: str | None, upload_bytes: int) -> FastAPI:
+    """Only the routes of the tasks that are loaded."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.add_middleware(Guard, key=key, upload_bytes=upload_bytes)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
@@ -41,10 +41,11 @@ def create(stations: Mapping[str, Station], key: str | None, upload_bytes: int) 
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [station.card for station in stations.values()]})
+        return JSONResponse({"object": "list", "data": [queue.card for queue in queues.values()]})
 
-    for name, station in stations.items():
-        {"video": _video_routes, "image": _image_routes, "speech": _speech_routes}[name](app, station)
+    for queue in queues.values():
+        routes = {"video": _video_routes, "image": _image_routes, "text": _speech_routes}
+        routes[queue.family.task.media_type](app, queue)
     return app
 
 
@@ -72,38 +73,38 @@ async def _fields(request: Request) -> AsyncIterator[dict[str, Any]]:
     yield fields
 
 
-async def _prompt(request: Request, station: Station) -> str:
+async def _prompt(request: Request, queue: ModelQueue) -> str:
     async with _fields(request) as fields:
         prompt = fields.pop("prompt", None)
         if not isinstance(prompt, str) or not prompt.strip() or len(prompt) > PROMPT_CHARACTERS:
             message = f"prompt must be text of 1 to {PROMPT_CHARACTERS:,} characters."
             raise ApiError(400, message, "invalid_value", "prompt")
-        station.check(fields)
+        queue.check(fields)
     return prompt.encode(errors="replace").decode()  # JSON can hold half a surrogate pair
 
 
-async def _blocking(request: Request, station: Station, prepare: Callable[[Sample], base.Request]) -> Made:
+async def _blocking(request: Request, queue: ModelQueue, prepare: Callable[[Sample], base.Request]) -> Made:
     async def wanted() -> bool:
         return not await request.is_disconnected()
 
-    station.admit()
+    queue.admit()
     try:
-        return await station.make(prepare, wanted)
+        return await queue.make(prepare, wanted)
     except asyncio.CancelledError:  # by uvicorn, which would print a traceback for each
         raise ApiError(503, "The server is shutting down.", "shutting_down") from None
     finally:
-        station.release()
+        queue.release()
 
 
-def _image_routes(app: FastAPI, station: Station) -> None:
+def _image_routes(app: FastAPI, queue: ModelQueue) -> None:
     @app.post("/v1/images/generations")
     async def generate(request: Request) -> Response:
-        made = await _blocking(request, station, prompted(await _prompt(request, station)))
+        made = await _blocking(request, queue, prompted(await _prompt(request, queue)))
         reply = {"created": int(time.time()), "data": [{"b64_json": base64.b64encode(made.data).decode()}]}
         return JSONResponse(reply | {"output_format": "png"}, headers=made.headers())
 
 
-def _speech_routes(app: FastAPI, station: Station) -> None:
+def _speech_routes(app: FastAPI, queue: ModelQueue) -> None:
     @app.post("/v1/audio/transcriptions")
     async def transcribe(request: Request) -> Response:
         async with _fields(request) as fields:
@@ -114,14 +115,14 @@ def _speech_routes(app: FastAPI, station: Station) -> None:
                 raise ApiError(
                     400, "response_format must be json or text.", "invalid_value", "response_format"
                 )
-            station.check(fields)
-            made = await _blocking(request, station, partial(_heard, station.workload, upload))
+            queue.check(fields)
+            made = await _blocking(request, queue, partial(_heard, queue.family, upload))
         if shape == "text":
             return PlainTextResponse(made.data, headers=made.headers())
         return JSONResponse({"text": made.data.decode()}, headers=made.headers())
 
 
-def _heard(workload: base.Workload, upload: UploadFile, blank: Sample) -> base.Request:
+def _heard(family: base.Family, upload: UploadFile, blank: Sample) -> base.Request:
     with tempfile.TemporaryDirectory(prefix="genbench-") as scratch:
         with (path := Path(scratch) / "audio").open("wb") as file:
             shutil.copyfileobj(upload.file, file)
@@ -130,13 +131,13 @@ def _heard(workload: base.Workload, upload: UploadFile, blank: Sample) -> base.R
             for block in audio.decode(path):
                 if (frames := frames + len(block)) > AUDIO_MINUTES * 60 * audio.SAMPLE_RATE_HZ:
                     raise InputError(f"The audio is over the limit of {AUDIO_MINUTES} minutes. Split it.")
-            return workload.request(blank.model_copy(update={"audio": (str(path),)}))
+            return family.request(blank.model_copy(update={"audio": (str(path),)}))
         except InputError as error:
             raise ApiError(400, str(error).replace(str(path), "file"), "invalid_value", "file") from None
 
 
-def _video_routes(app: FastAPI, station: Station) -> None:
-    jobs = Jobs(station)
+def _video_routes(app: FastAPI, queue: ModelQueue) -> None:
+    jobs = Jobs(queue)
 
     def file(made: Made) -> Response:
         return Response(made.data, headers=made.headers(), media_type="video/mp4")
@@ -144,11 +145,11 @@ def _video_routes(app: FastAPI, station: Station) -> None:
     @app.post("/v1/videos/sync")
     @app.post("/v1/videos/generations")
     async def generate(request: Request) -> Response:
-        return file(await _blocking(request, station, prompted(await _prompt(request, station))))
+        return file(await _blocking(request, queue, prompted(await _prompt(request, queue))))
 
     @app.post("/v1/videos")
     async def create_job(request: Request) -> Response:
-        return JSONResponse(jobs.describe(jobs.create(await _prompt(request, station))))
+        return JSONResponse(jobs.describe(jobs.create(await _prompt(request, queue))))
 
     @app.get("/v1/videos")
     async def list_jobs(after: str | None = None) -> Response:

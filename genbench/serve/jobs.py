@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from genbench.serve.errors import ApiError
-from genbench.serve.model_queue import Made, Station, prompted
+from genbench.serve.model_queue import Made, ModelQueue, prompted
 
 STORED_BYTES = 1 << 30
 
@@ -24,13 +24,13 @@ class VideoJob:
 
 
 class Jobs:
-    def __init__(self, station: Station) -> None:
-        self.station = station
+    def __init__(self, queue: ModelQueue) -> None:
+        self.queue = queue
         self.known: dict[str, VideoJob] = {}  # oldest first
         self._tasks: set[asyncio.Task[None]] = set()
 
     def create(self, prompt: str) -> VideoJob:
-        self.station.admit()
+        self.queue.admit()
         job = VideoJob(prompt)
         self.known[job.id] = job
         self._tasks.add(task := asyncio.create_task(self._work(job)))
@@ -45,10 +45,10 @@ class Jobs:
     def describe(self, job: VideoJob) -> dict[str, Any]:
         return {name: value for name, value in vars(job).items() if name != "made"} | {
             "object": "video",
-            "model": self.station.model,
+            "model": self.queue.model,
             "progress": 100 if job.made else 0,
-            "size": self.station.fixed["size"],
-            "seconds": str(self.station.fixed["seconds"]),
+            "size": self.queue.fixed["size"],
+            "seconds": str(self.queue.fixed["seconds"]),
             "inference_time_s": job.made.inference_s if job.made else None,
         }
 
@@ -58,12 +58,12 @@ class Jobs:
             return job.id in self.known
 
         try:
-            job.made = await self.station.make(prompted(job.prompt), wanted)
+            job.made = await self.queue.make(prompted(job.prompt), wanted)
             job.status = "completed"
         except ApiError as error:
             job.status, job.error = "failed", {"code": error.code or "error", "message": str(error)}
         finally:
-            self.station.release()
+            self.queue.release()
         job.completed_at = int(time.time())
         self._make_room()
 
@@ -71,6 +71,6 @@ class Jobs:
         """As many are kept as the queue holds, so a client that fills it can still fetch them all."""
         ended = [job for job in self.known.values() if job.completed_at]
         size = sum(len(job.made.data) for job in ended if job.made)
-        while len(ended) > self.station.queue or (size > STORED_BYTES and len(ended) > 1):
+        while len(ended) > self.queue.limit or (size > STORED_BYTES and len(ended) > 1):
             oldest = self.known.pop(ended.pop(0).id)
             size -= len(oldest.made.data) if oldest.made else 0

@@ -1,4 +1,4 @@
-"""One loaded workload, and the bounded queue in front of it."""
+"""One loaded model, and the bounded queue in front of it."""
 
 import asyncio
 import logging
@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from genbench import __version__
-from genbench.models.base import Output, Request, Workload
+from genbench.errors import first_line
+from genbench.models.base import Family, Output, Request
 from genbench.records import Sample
 from genbench.serve.errors import ApiError
 from genbench.systems.base import Job, System
@@ -22,11 +23,7 @@ log = logging.getLogger(__name__)
 
 # OpenAI's own fields, with the only values that make sense here. One latent makes one output for a prompt.
 PLAIN = {"n": 1, "stream": False}
-FORMATS: dict[str, dict[str, Any]] = {
-    "video": {},
-    "image": {"response_format": "b64_json", "output_format": "png", "quality": "auto"},
-    "speech": {},
-}
+IMAGE_FORMAT = {"response_format": "b64_json", "output_format": "png", "quality": "auto"}
 IGNORED = ("user",)
 
 
@@ -41,10 +38,10 @@ class Made:
         return {TIME_HEADERS[stage]: f"{seconds:.6f}" for stage, seconds in times.items()}
 
 
-class Station:
-    def __init__(self, workload: Workload, system: System, weights_sha256: str, queue: int) -> None:
-        self.workload, self.system, self.queue = workload, system, queue
-        settings, generation = workload.settings, workload.generation
+class ModelQueue:
+    def __init__(self, family: Family, system: System, weights_sha256: str, limit: int) -> None:
+        self.family, self.system, self.limit = family, system, limit
+        settings, generation = family.settings, family.generation
         self.model = settings.model or settings.architecture or ""
         self.card = {
             "id": self.model,
@@ -57,8 +54,10 @@ class Station:
         } | settings.model_dump(
             include={"workload", "latent", "engine", "dtype", "device", "workers", "ranks", "batch_size"}
         )
-        self.fixed = wire_settings(settings) | PLAIN | FORMATS[settings.workload]
-        if settings.workload != "speech":
+        self.fixed = (
+            wire_settings(settings) | PLAIN | (IMAGE_FORMAT if family.task.media_type == "image" else {})
+        )
+        if generation.width:
             self.fixed |= {"width": generation.width, "height": generation.height}
         if generation.frames and generation.fps:
             self.fixed["seconds"] = max(1, round(generation.frames / generation.fps))
@@ -82,8 +81,8 @@ class Station:
                 raise ApiError(400, message, "unsupported_value", name)
 
     def admit(self) -> None:
-        if self.admitted >= self.queue:
-            raise ApiError(429, f"The queue is full, with {self.queue} requests.", "queue_full")
+        if self.admitted >= self.limit:
+            raise ApiError(429, f"The queue is full, with {self.limit} requests.", "queue_full")
         self.admitted += 1
 
     def release(self) -> None:
@@ -102,8 +101,8 @@ class Station:
                 inferred = time.perf_counter()
                 file = await asyncio.to_thread(self._encode, data)
             except Exception as error:
-                reason = str(error).strip().partition("\n")[0]
-                log.warning("A %s request failed: %s", self.workload.settings.workload, reason)
+                reason = first_line(error)
+                log.warning("A %s request failed: %s", self.family.settings.workload, reason)
                 raise ApiError(500, f"The engine failed: {reason}", "engine_error") from None
         return Made(file, inferred - began, time.perf_counter() - inferred)
 
@@ -114,13 +113,16 @@ class Station:
         end = await asyncio.wrap_future(ended)
         if not isinstance(end, Output):
             raise RuntimeError(str(end) or type(end).__name__)
+        end = await asyncio.to_thread(end.resolved)
         if end.problem or end.data is None:
             raise RuntimeError(f"the output {end.problem or 'is missing'}")
+        if fault := self.family.task.wrong_shape(request.sample, end.data):
+            raise RuntimeError(f"the output {fault}")
         return end.data
 
     def _encode(self, data: Any) -> bytes:
         with tempfile.TemporaryDirectory(prefix="genbench-") as scratch:
-            self.workload.save(data, path := Path(scratch) / f"output{self.workload.suffix}")
+            self.family.task.save(data, path := Path(scratch) / f"output{self.family.task.suffix}")
             return path.read_bytes()
 
 

@@ -1,4 +1,4 @@
-"""Loads the workloads and listens."""
+"""Loads the models and listens."""
 
 import logging
 import socket
@@ -9,9 +9,9 @@ import uvicorn
 
 from genbench import progress, systems
 from genbench.errors import InputError
-from genbench.models.base import Workload
+from genbench.models.base import Family
 from genbench.serve import app
-from genbench.serve.model_queue import Station
+from genbench.serve.model_queue import ModelQueue
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +22,9 @@ def bind(host: str, port: int) -> socket.socket:
     """Before any model loads, so that a port in use is reported at once. It listens only when all is ready."""
     try:
         # With its protocol named: asyncio turns off Nagle's 40 ms delay only then.
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[0]
+        address_family, kind, protocol, _, address = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[0]
         with ExitStack() as stack:
-            listener = stack.enter_context(socket.socket(family, kind, protocol))
+            listener = stack.enter_context(socket.socket(address_family, kind, protocol))
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind(address)
             stack.pop_all()
@@ -43,20 +43,21 @@ def url(listener: socket.socket) -> str:
 
 @contextmanager
 def loaded(
-    workloads: Sequence[Workload], key: str | None, queue: int, upload_bytes: int
+    families: Sequence[Family], key: str | None, queue: int, upload_bytes: int
 ) -> Iterator[uvicorn.Server]:
     with ExitStack() as stack:
-        stations: dict[str, Station] = {}
-        for workload in workloads:
-            name, weights = workload.settings.workload, workload.prepare()["model"]
-            system = stack.enter_context(closing(systems.create(workload)))
+        queues: dict[str, ModelQueue] = {}
+        for family in families:
+            name, records = family.settings.workload, family.prepare()
+            weights = records.get("model") or records["engine"]
+            system = stack.enter_context(closing(systems.create(family)))
             with progress.task(f"Loading the {name} model"):
                 startup = system.start()
             for warning in startup.warnings:
                 log.warning("%s", warning)
-            stations[name] = Station(workload, system, weights.sha256, queue)
+            queues[name] = ModelQueue(family, system, weights.sha256, queue)
         config = uvicorn.Config(
-            app.create(stations, key, upload_bytes),
+            app.create(queues, key, upload_bytes),
             lifespan="off",
             ws="none",
             log_config=None,

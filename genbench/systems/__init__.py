@@ -2,14 +2,14 @@
 
 from pkgutil import resolve_name
 
-from genbench.models.base import Workload
+from genbench.models.base import Family
 from genbench.systems.base import System
 
 
-def create(workload: Workload) -> System:
-    settings = workload.settings
+def create(family: Family) -> System:
+    settings = family.settings
     if settings.endpoint:
-        return resolve_name("genbench.systems.endpoint:EndpointSystem")(workload)
+        return resolve_name("genbench.systems.endpoint:EndpointSystem")(family)
     if settings.workers * settings.ranks > 1:
-        return resolve_name("genbench.systems.ranks.system:RankSystem")(workload)
-    return resolve_name("genbench.systems.local:LocalSystem")(workload)
+        return resolve_name("genbench.systems.ranks.system:RankSystem")(family)
+    return resolve_name("genbench.systems.local:LocalSystem")(family)

@@ -10,22 +10,23 @@ from dataclasses import replace
 import torch
 
 from genbench import energy, machine, threads
-from genbench.models.base import Engine, Placement, Request, Workload
+from genbench.models.base import Engine, Family, Placement, Request
 from genbench.records import Startup, Usage
 from genbench.systems.base import Job
 
 CLOSE_WAIT_S = 1
 
 
-def load(workload: Workload, placement: Placement) -> tuple[Engine, Startup]:
+def load(family: Family, placement: Placement) -> tuple[Engine, Startup]:
     """Load an engine for the calling thread."""
     device = placement.device
     if device.type in ("cuda", "xpu"):
         torch.get_device_module(device).set_device(device)
-    machine.use_threads(workload.settings.threads)
+    machine.use_threads(family.settings.threads)
+    machine.reset_peak(device)
     warning = machine.other_users(device)
     began = time.perf_counter()
-    engine = workload.load(placement)
+    engine = family.load(placement)
     machine.synchronise(device)
     return engine, Startup(
         load_s=time.perf_counter() - began,
@@ -46,10 +47,10 @@ def usage(meter: energy.Meter, device: torch.device) -> Usage:
 
 
 class LocalSystem:
-    def __init__(self, workload: Workload) -> None:
-        self.workload = workload
-        self.capacity = workload.settings.batch_size
-        self.placement = Placement(torch.device(workload.settings.device))
+    def __init__(self, family: Family) -> None:
+        self.family = family
+        self.capacity = family.settings.batch_size
+        self.placement = Placement(torch.device(family.settings.device))
         self._changed = threading.Condition()
         self._waiting: deque[Job] = deque()
         self._running: dict[Request, Job] = {}
@@ -58,7 +59,7 @@ class LocalSystem:
 
     def start(self) -> Startup:
         loaded: Future[Startup] = Future()
-        self._meter = energy.Meter([self.workload.settings.device])
+        self._meter = energy.Meter([self.family.settings.device])
         self._thread = threads.start(lambda: self._serve(loaded))
         return threads.finish([loaded])[0]
 
@@ -83,7 +84,7 @@ class LocalSystem:
 
     def _serve(self, loaded: "Future[Startup]") -> None:
         try:
-            engine, startup = load(self.workload, self.placement)
+            engine, startup = load(self.family, self.placement)
         except BaseException as error:
             loaded.set_exception(error)
             return

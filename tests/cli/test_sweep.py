@@ -8,25 +8,21 @@ from types import SimpleNamespace
 
 import pytest
 
-from genbench import cli
+from genbench import cli, options
 from genbench.cli import sweeping
 from genbench.errors import InputError
-from genbench.options import SpeechOptions, VideoOptions
 from genbench.report import rows
 from genbench.run import grid
 
 
 def test_a_grid_has_every_combination_that_can_run():
-    options = VideoOptions(
-        sweep="dtype = bf16, fp8; engine=reference,fast batch-size=2,2", optimise="compile"
-    )
-    points = grid.points(options)
+    given = {"sweep": "dtype = bf16, fp8; engine=reference,fast batch-size=2,2", "optimise": "compile"}
+    points = {name: options.parse(point) for name, (_, point) in grid.points("image", given).items()}
     assert {name: (one.dtype, one.engine, one.batch_size, one.optimise) for name, one in points.items()} == {
         "dtype-bf16_engine-reference_batch-size-2": ("bf16", "reference", 2, None),
         "dtype-bf16_engine-fast_batch-size-2": ("bf16", "fast", 2, "compile"),
         "dtype-fp8_engine-fast_batch-size-2": ("fp8", "fast", 2, "compile"),
     }
-    assert grid.flags(list(points)[-1]) == "--dtype fp8 --engine fast --batch-size 2"
 
 
 @pytest.mark.parametrize(
@@ -34,7 +30,7 @@ def test_a_grid_has_every_combination_that_can_run():
     [
         ("dtype=int4", "Cannot sweep"),
         ("dtype", "Cannot sweep"),
-        ("steps=4,8", "but for speech"),
+        ("steps=4,8", "does not apply to speech"),
         ("batch-size=1 batch-size=2", "at most once"),
         ("batch-size=-1", "Cannot sweep"),
         ("dtype=fp8 engine=reference", "no point"),
@@ -43,7 +39,7 @@ def test_a_grid_has_every_combination_that_can_run():
 )
 def test_a_bad_grid_is_refused(text, words):
     with pytest.raises(InputError, match=words):
-        grid.points(SpeechOptions(sweep=text))
+        grid.points("speech", {"sweep": text})
 
 
 @pytest.fixture

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from genbench import cli, stats
-from genbench import models as workloads
+from genbench import cli, models, stats, tasks
 from genbench.inputs import InputSet
 from genbench.models.base import Request
 from genbench.records import Sample
@@ -69,34 +68,41 @@ class Judge:
         return {name: {sample.index: pair for sample in measured} for name, pair in each.items()}
 
 
-class Impostor:
-    def inputs(self, source, pack=False):
-        count = SIZES[self.settings.workload]
-        samples = tuple(Sample(index=index, text=f"This is sample {index}.") for index in range(count))
-        return InputSet(source, samples, source, {})
+def impostor_task(name, shape=None):
+    class Task(tasks.TASKS[name]):
+        def inputs(self, source, pack=False):
+            samples = tuple(
+                Sample(index=index, text=f"This is sample {index}.") for index in range(SIZES[name])
+            )
+            return InputSet(source, samples, source, {})
 
+        def checkers(self, judging):
+            fields = {"judges", "scorer", "variant"} if name == "video" else {"judges"}
+            return [Judge(SCORES[name], judging.model_dump(include=fields))]
+
+        def shape(self):
+            return shape
+
+    return Task
+
+
+class Impostor:
     def request(self, sample):
         return Request(sample)
 
     def load(self, placement):
         return Engine(self)
 
-    def checkers(self, judging):
-        name = self.settings.workload
-        return [Judge(SCORES[name], judging.model_dump() if name == "video" else {"judges": judging.judges})]
+
+class Wan(Impostor, doubles.WanDouble):
+    pass
 
 
-class Video(Impostor, doubles.VideoDouble):
-    def shape(self):
-        return (3, 16, 16, 3)
+class Sdxl(Impostor, doubles.SdxlDouble):
+    pass
 
 
-class Image(Impostor, doubles.ImageDouble):
-    def shape(self):
-        return (16, 16, 3)
-
-
-class Speech(Impostor, doubles.SpeechDouble):
+class Whisper(Impostor, doubles.WhisperDouble):
     pass
 
 
@@ -105,8 +111,10 @@ def install(patch):
     Clock.install(patch)
     patch.setattr(resolve, "fitted", lambda wanted, *others: wanted)
     patch.setattr(fit, "check_disks", lambda wanted: None)
-    for name in SIZES:
-        patch.setitem(workloads.WORKLOADS, name, f"tests.mlperf.doubles:{name.title()}")
+    for name, shape in (("video", (3, 16, 16, 3)), ("image", (16, 16, 3)), ("speech", None)):
+        patch.setitem(tasks.TASKS, name, impostor_task(name, shape))
+    for name in doubles.TABLE:
+        patch.setitem(models.FAMILIES, name, f"tests.mlperf.doubles:{name.title()}")
 
 
 def cache_outputs(patch):

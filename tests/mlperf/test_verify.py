@@ -11,10 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from genbench import cli, derive
-from genbench import models as workloads
+from genbench import cli, derive, models
 from genbench.assets import digest
-from genbench.store import SEALS, RunFolder, outputs_digest, seal
+from genbench.store import SIGNATURES, RunFolder, outputs_digest, sign
 from tests.doubles import TABLE
 from tests.mlperf.doubles import edit_json, edit_log, tree
 
@@ -24,9 +23,9 @@ def originals(tmp_path_factory, clips):
     folder = tmp_path_factory.mktemp("originals")
     (profile := folder / "plain.toml").write_text('base = "mini"\nbaseline = ""\n')
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(workloads, "WORKLOADS", TABLE)
+        patch.setattr(models, "FAMILIES", TABLE)
         patch.setenv("DOUBLE", '{"sleep_s": 0.01}')
-        for name in TABLE:
+        for name in ("video", "image", "speech"):
             words = [name, "--samples", "6", "--profile", str(profile), "--output", str(folder / name)]
             assert cli.invoke([*words, *(["--dataset", str(clips)] if name == "speech" else [])]) == 0
         words = ["image", "--samples", "6", "--mode", "accuracy", "--profile", str(profile)]
@@ -102,7 +101,7 @@ def test_a_latency_edited_in_the_journal(copy, mismatches):
 def test_latencies_edited_with_their_digests_disagree_with_loadgen(copy, mismatches):
     folder = copy("video")
     edit_lines(folder, lambda lines: lines[2].update(latency_s=5.0))
-    (folder.logs("performance") / SEALS).write_text("\n".join(map(seal, folder.lines())))
+    (folder.logs("performance") / SIGNATURES).write_text("\n".join(map(sign, folder.lines())))
     assert "in LoadGen's log" in mismatches(folder)
 
 
@@ -127,7 +126,7 @@ def test_a_latency_edited_in_loadgens_logs(copy, mismatches):
     assert "mlperf_log_summary.txt has 90.00 percentile latency" in found
 
 
-@pytest.mark.parametrize("name", TABLE)
+@pytest.mark.parametrize("name", ("video", "image", "speech"))
 def test_swapped_outputs(copy, mismatches, name):
     first, second = swap(folder := copy(name))
     assert (
@@ -211,7 +210,10 @@ def test_an_edited_audit(double, mismatches):
 @pytest.mark.parametrize(
     "name",
     ["history.json", "result.json", "scores.json", "samples.jsonl", "measurements.jsonl"]
-    + [f"loadgen/performance/{name}" for name in (SEALS, "mlperf_log_detail.txt", "mlperf_log_summary.txt")],
+    + [
+        f"loadgen/performance/{name}"
+        for name in (SIGNATURES, "mlperf_log_detail.txt", "mlperf_log_summary.txt")
+    ],
 )
 def test_a_damaged_or_lost_file(copy, mismatches, name):
     (path := (folder := copy("speech")).path / name).write_bytes(b'[{"\xff')

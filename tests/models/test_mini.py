@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from genbench import media
 from genbench.errors import BrokenOutput
-from genbench.models import random_weights as seeded_models
+from genbench.models import random_weights
 from genbench.models.diffusion import family as diffusion
 from genbench.models.whisper import family as speech
 
@@ -51,7 +51,7 @@ def one(mini):
 
 
 def edited_model(tmp_path, name, file, edit):
-    folder = shutil.copytree(seeded_models.build(name), tmp_path / "model")
+    folder = shutil.copytree(random_weights.build(name), tmp_path / "model")
     weights = {key: value.clone() for key, value in load_file(folder / file).items()}
     edit(weights)
     save_file(weights, folder / file, {"format": "pt"})
@@ -100,7 +100,7 @@ def test_another_computation_fails(one, monkeypatch, name, change):
 
 
 def test_swapped_experts_fail(one, tmp_path):
-    folder = shutil.copytree(seeded_models.build("wan-mini"), tmp_path / "model")
+    folder = shutil.copytree(random_weights.build("wan-mini"), tmp_path / "model")
     for old, new in (("transformer", "spare"), ("transformer_2", "transformer"), ("spare", "transformer_2")):
         (folder / old).rename(folder / new)
     run = one("video", "--model", folder)
@@ -174,7 +174,7 @@ def test_equal_frames_encode_to_equal_files(tmp_path):
 
 def test_a_video_too_large_to_hold_is_a_named_failure(tmp_path, monkeypatch):
     media.write_video(tmp_path / "long.mp4", np.zeros((5, 16, 16, 3), np.uint8), 16)
-    monkeypatch.setattr(media, "MOST_PIXELS", 4 * 16 * 16)
+    monkeypatch.setattr(media, "MAX_PIXELS", 4 * 16 * 16)
     with pytest.raises(BrokenOutput, match="too long"):
         media.read_video(tmp_path / "long.mp4")
 

@@ -9,15 +9,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from genbench import models as workloads
-from genbench import profiles, seeded
+from genbench import models, profiles, seeded
 from genbench.errors import InputError
-from genbench.models import architectures
-from genbench.models import files as models
-from genbench.models import random_weights as seeded_models
+from genbench.models import architectures, files, random_weights
 from genbench.models.base import Placement
 from genbench.models.whisper import network as whisper_model
-from genbench.options import VideoOptions
+from genbench.options import Options
 from genbench.records import Sample
 from genbench.run import resolve
 
@@ -25,7 +22,7 @@ EVERY_PROFILE = [(name, profile) for name in ("video", "image", "speech") for pr
 
 
 def workload(name, profile="mini", **given):
-    return workloads.create(resolve.settings(profiles.load(name, profile), VideoOptions(**given), "cpu"))
+    return models.create(resolve.settings(profiles.load(name, profile), Options(**given), "cpu"))
 
 
 def pixels(one):
@@ -35,7 +32,7 @@ def pixels(one):
 
 def on_meta(name):
     with torch.device("meta"):
-        return {key: seeded_models.construct(one) for key, one in architectures.find(name).networks.items()}
+        return {key: random_weights.construct(one) for key, one in architectures.find(name).networks.items()}
 
 
 @pytest.mark.parametrize(("name", "profile"), EVERY_PROFILE)
@@ -69,7 +66,7 @@ def test_a_full_size_wan_takes_its_profiles_latent(profile, shape):
     assert video.latent_shape() == shape
     network = architecture.networks["transformer"]
     with torch.device("meta"):
-        transformer = seeded_models.construct(replace(network, config=network.config | {"num_layers": 1}))
+        transformer = random_weights.construct(replace(network, config=network.config | {"num_layers": 1}))
         assert (
             transformer(torch.empty(shape), torch.empty(1), torch.empty(1, 512, 4096)).sample.shape == shape
         )
@@ -128,9 +125,9 @@ def test_seeded_values_never_change():
 
 
 def test_a_sharded_model_in_mlcommons_layout_loads_as_the_plain_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(seeded_models, "SHARD_VALUES", 20_000)
+    monkeypatch.setattr(random_weights, "SHARD_VALUES", 20_000)
     root = tmp_path / "stable_diffusion_fp32"
-    seeded_models.write(architectures.find("sdxl-mini"), root / "checkpoint_pipe")
+    random_weights.write(architectures.find("sdxl-mini"), root / "checkpoint_pipe")
     shutil.copytree(root / "checkpoint_pipe/scheduler", root / "checkpoint_scheduler/scheduler")
     assert np.array_equal(
         pixels(workload("image", model=str(tmp_path), steps=2)), pixels(workload("image", steps=2))
@@ -141,7 +138,7 @@ def test_a_sharded_model_in_mlcommons_layout_loads_as_the_plain_one(tmp_path, mo
 
 
 def test_the_fp16_variant_is_chosen_and_decoded_in_fp32(tmp_path):
-    folder = shutil.copytree(seeded_models.build("sdxl-mini"), tmp_path / "model")
+    folder = shutil.copytree(random_weights.build("sdxl-mini"), tmp_path / "model")
     for path in list(folder.glob("*/*.safetensors")):
         halves = {key: value.half() for key, value in load_file(path).items()}
         save_file(halves, path.with_suffix(".fp16.safetensors"), {"format": "pt"})
@@ -157,10 +154,10 @@ def test_the_fp16_variant_is_chosen_and_decoded_in_fp32(tmp_path):
 def test_only_the_needed_files_of_a_repository_are_chosen():
     names = ["config.json", "model.safetensors", "model.fp32-00001-of-00002.safetensors", "pytorch_model.bin"]
     names += ["model.safetensors.index.fp32.json", "flax_model.msgpack"]
-    assert models._select(names, workload("speech").model_files()) == ["config.json", "model.safetensors"]
+    assert files._select(names, workload("speech").model_files()) == ["config.json", "model.safetensors"]
     names = ["sd_xl_base_1.0.safetensors", "unet/model.onnx", "vae_1_0/diffusion_pytorch_model.safetensors"]
     names += ["unet/diffusion_pytorch_model.safetensors", "unet/diffusion_pytorch_model.fp16.safetensors"]
-    assert models._select(names, workload("image", dtype="fp16").model_files()) == names[-1:]
+    assert files._select(names, workload("image", dtype="fp16").model_files()) == names[-1:]
 
 
 @pytest.mark.parametrize(
@@ -177,7 +174,7 @@ def test_only_the_needed_files_of_a_repository_are_chosen():
     ],
 )
 def test_a_bad_model_folder_is_refused_before_loading(tmp_path, spoil, words):
-    folder = shutil.copytree(seeded_models.build("wan-mini"), tmp_path / "model")
+    folder = shutil.copytree(random_weights.build("wan-mini"), tmp_path / "model")
     spoil(folder / "transformer/diffusion_pytorch_model.safetensors")
     with pytest.raises(InputError, match=words):
         workload("video", model=str(folder)).prepare()
@@ -196,10 +193,8 @@ def test_a_one_expert_wan_with_the_5b_models_layout_runs(monkeypatch):
     monkeypatch.setitem(architectures.ARCHITECTURES, "wan2.2-ti2v-5b", replace(large, networks=networks))
     profile = profiles.load("video", "wan2.2-5b")
     small = profile.generation.model_copy(update={"width": 64, "height": 32, "frames": 5, "text_tokens": 16})
-    options = VideoOptions(weights="seeded", steps=2)
-    video = workloads.create(
-        resolve.settings(profile.model_copy(update={"generation": small}), options, "cpu")
-    )
+    options = Options(weights="seeded", steps=2)
+    video = models.create(resolve.settings(profile.model_copy(update={"generation": small}), options, "cpu"))
     video.prepare()
     assert video.inspect(None, pixels(video)) is None
 
@@ -208,5 +203,5 @@ def test_a_one_expert_wan_with_the_5b_models_layout_runs(monkeypatch):
 @pytest.mark.parametrize("offload", ["model", "layers"])
 def test_offloading_changes_no_pixel(name, offload):
     plain = workload(name, steps=2)
-    offloaded = workloads.create(plain.settings.model_copy(update={"offload": offload}))
+    offloaded = models.create(plain.settings.model_copy(update={"offload": offload}))
     assert np.array_equal(pixels(offloaded), pixels(plain))

@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from genbench import cli
-from genbench import models as workloads
+from genbench import cli, models
 from tests import doubles
 
 HOSTILE = "<script>document.title = 'ran'</script><img src=x onerror=alert(1)> & [red]a fox[/red]"
@@ -27,7 +26,7 @@ def runs(tmp_path_factory):
     }
     with pytest.MonkeyPatch.context() as patch:
         for name, path in doubles.TABLE.items():
-            patch.setitem(workloads.WORKLOADS, name, path)
+            patch.setitem(models.FAMILIES, name, path)
         for name, (workload, options, behaviour, code) in plans.items():
             patch.setenv("DOUBLE", json.dumps(behaviour))
             arguments = [workload, *options, "--profile", profile, "--output", root / name]

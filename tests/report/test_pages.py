@@ -157,7 +157,7 @@ def test_these_checks_catch_a_request_and_a_video_that_cannot_play(visit, tmp_pa
 def test_thinning_a_long_time_line_keeps_its_one_stall():
     pairs = [(float(at), 9.0 if at == 2501 else 1.0) for at in range(5000)]
     points = charts.time_line("", pairs, "", joined=False, note="").points
-    assert len(points) <= charts.MOST_DOTS
+    assert len(points) <= charts.MAX_DOTS
     assert [point.x for point in points if point.y == 9] == [2501]
 
 

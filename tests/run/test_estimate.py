@@ -9,10 +9,9 @@ import torch
 from pydantic import ValidationError
 from torch.nn import functional
 
-from genbench import models as workloads
-from genbench import profiles
+from genbench import models, profiles
 from genbench.models.base import Placement, Request
-from genbench.options import ImageOptions
+from genbench.options import Options
 from genbench.records import Sample
 from genbench.result import Result
 from genbench.run import resolve
@@ -30,9 +29,7 @@ def flops(trace):
 
 
 def settings_of(workload, profile="mini", **options):
-    return resolve.settings(
-        profiles.load(workload, profile), ImageOptions(weights="seeded", **options), "cpu"
-    )
+    return resolve.settings(profiles.load(workload, profile), Options(weights="seeded", **options), "cpu")
 
 
 def projected_flops(calls):
@@ -49,7 +46,7 @@ def engine_flops(workload, requests):
 )
 def test_the_passes_hold_the_arithmetic_that_the_engine_does(name, guidance):
     settings = settings_of(name, steps=2, guidance=guidance, batch_size=2)
-    workload = workloads.create(settings)
+    workload = models.create(settings)
     calls = getattr(passes, name)(settings, (2, *workload.latent_shape()[1:]))
     assert projected_flops(calls) == engine_flops(workload, [Request(Sample(index=0, text="a fox"))] * 2)
 
@@ -58,7 +55,7 @@ def test_the_passes_hold_the_arithmetic_that_the_engine_does(name, guidance):
 def test_the_speech_passes_hold_the_arithmetic_that_the_engine_does():
     settings = settings_of("speech", batch_size=1)
     generation = settings.generation.model_copy(update={"max_tokens": 10})
-    workload = workloads.create(settings.model_copy(update={"generation": generation}))
+    workload = models.create(settings.model_copy(update={"generation": generation}))
     clip = Request(Sample(index=0, text=None), (np.ones(16_000, np.int16),))
     assert projected_flops(passes.speech(settings, 1, 10)) == pytest.approx(
         engine_flops(workload, [clip]), 1e-5
@@ -80,7 +77,7 @@ def test_a_full_size_wan_pass_has_the_arithmetic_of_its_formula():
 )
 def test_the_large_architectures_can_be_traced_and_cut_in_16_bits(name, profile):
     settings = settings_of(name, profile, dtype=profiles.load(name, profile).dtype, steps=1)
-    sizes = [1, 90] if name == "speech" else [project._latent_shape(workloads.create(settings))]
+    sizes = [1, 90] if name == "speech" else [project._latent_shape(models.create(settings))]
     for one in getattr(passes, name)(settings, *sizes):
         for operation in operations.record(one.build(StandIns(META))):
             *_, (_, least) = operation.sizes()

@@ -7,7 +7,7 @@ import torch
 
 from genbench import machine, profiles
 from genbench.errors import InputError
-from genbench.options import VideoOptions
+from genbench.options import Options
 from genbench.records import Accelerator
 from genbench.run import fit, resolve
 
@@ -18,7 +18,7 @@ def host(card_gb=None, memory_gb=256, device="cuda:0"):
 
 
 def settings(workload, here, **given):
-    profile, options = profiles.load(workload, "reference"), VideoOptions(**given)
+    profile, options = profiles.load(workload, "reference"), Options(**given)
     wanted = resolve.settings(profile, options, machine.choose_device(None, here))
     return resolve.fitted(wanted, profile.needs, "It", options, here)
 

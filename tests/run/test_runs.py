@@ -101,7 +101,7 @@ def test_prompts_stay_text_and_name_no_file(double, tmp_path):
     (tmp_path / "[red]x.txt").write_text("../../a/b [bold]\n<script>c</script>")
     run = double("video", "--prompts", "[red]x.txt")
     assert sorted(path.name for path in (run.folder / "outputs").iterdir()) == ["00000.mp4", "00001.mp4"]
-    assert "[red]x" in run.err and "[red]x" in run.out
+    assert "[red]x" in run.err
     assert "vbench" not in run.result["accuracy"]["scores"]
 
 

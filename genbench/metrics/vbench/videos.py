@@ -8,7 +8,7 @@ from genbench import media
 from genbench.errors import BrokenOutput
 from genbench.metrics.vbench.definitions import DYNAMIC, SMOOTHNESS
 
-FEWEST_FRAMES = 3  # one to interpolate, and its two neighbours
+MIN_FRAMES = 3  # one to interpolate, and its two neighbours
 FPS_TOLERANCE = 0.02  # some muxers leave the last frame's duration out of the average rate
 FLOW_FPS = 8
 
@@ -25,7 +25,7 @@ def read(path: Path, dimensions: Sequence[str], fps: int, smallest_side: int) ->
             f"{path.name} plays at {float(video.fps):.4g} fps, not {fps}; VBench picks frames by the rate. "
             f"Export it at {fps} fps."
         )
-    fewest = max(FEWEST_FRAMES, flow_stride(float(video.fps)) + 1)
+    fewest = max(MIN_FRAMES, flow_stride(float(video.fps)) + 1)
     if len(video.frames) < fewest:
         raise BrokenOutput(f"{path.name} is too short to score: {len(video.frames)} of {fewest} frames")
     (width, height), *others = {(frame.width, frame.height) for frame in video.frames}

@@ -6,19 +6,17 @@ from typing import Any, Literal
 from genbench import derive, progress, stats
 from genbench.errors import BrokenOutput
 from genbench.metrics.fidelity import psnr_db
-from genbench.models.base import Workload
 from genbench.records import Measurement, Tally
 from genbench.result import Finding
 from genbench.store import RunFolder
+from genbench.tasks.base import Task
 
 SCORE_TOLERANCES = {"vbench": 0.01, "word_accuracy": 0.01, "clip": 0.01, "fid": 0.02}  # MLPerf's
 ROUNDING_DB = 30  # between two decoded files: a video encoder makes a small difference a larger one
 SOURCES = {"scored": "those that the run kept", "untimed": "those made one at a time with no clock running"}
 
 
-def compare(
-    name: Literal["scored", "untimed"], workload: Workload, expected: RunFolder, trial: RunFolder
-) -> Finding:
+def compare(name: Literal["scored", "untimed"], task: Task, expected: RunFolder, trial: RunFolder) -> Finding:
     kept = expected.kept()
     lines = [line for line in trial.lines() if line.file and line.index in kept]
     if not lines:
@@ -28,16 +26,14 @@ def compare(
         return Finding(name=name, met=True, detail=detail, differing=0)
     run, indices = expected.run, sorted({line.index for line in lines})
     scores: dict[str, tuple[float, float]] = {}
-    if not workload.counts_tokens and (
-        run.seeded or run.judging.judges != "mlperf"
-    ):  # scores would say nothing
-        lowest = min(psnr_db(*pair) for pair in _pixels(workload, (expected, trial), indices))
+    if not task.takes_audio and (run.seeded or run.judging.judges != "mlperf"):  # scores would say nothing
+        lowest = min(psnr_db(*pair) for pair in _pixels(task, (expected, trial), indices))
         met, evidence = (
             lowest >= ROUNDING_DB,
             f"the lowest PSNR is {lowest:.1f} dB, where {ROUNDING_DB} is needed",
         )
     else:
-        before, now = (_scores(workload, folder, indices) for folder in (expected, trial))
+        before, now = (_scores(task, folder, indices) for folder in (expected, trial))
         scores = {score: (before[score], now[score]) for score in before}
         met = bool(scores) and all(
             abs(old - new) <= SCORE_TOLERANCES[score] * abs(new) for score, (old, new) in scores.items()
@@ -55,16 +51,16 @@ def compare(
     return Finding(name=name, met=met, detail=detail, differing=differing, scores=scores)
 
 
-def _pixels(workload: Workload, folders: Sequence[RunFolder], indices: Sequence[int]) -> Iterator[list[Any]]:
+def _pixels(task: Task, folders: Sequence[RunFolder], indices: Sequence[int]) -> Iterator[list[Any]]:
     kept = [(folder, folder.kept()) for folder in folders]
-    return ([workload.read(folder.output(lines[index])) for folder, lines in kept] for index in indices)
+    return ([task.read(folder.output(lines[index])) for folder, lines in kept] for index in indices)
 
 
-def _scores(workload: Workload, folder: RunFolder, indices: Sequence[int]) -> dict[str, float]:
+def _scores(task: Task, folder: RunFolder, indices: Sequence[int]) -> dict[str, float]:
     kept, samples = folder.kept(), [folder.samples[index] for index in indices]
     outputs = [(sample, folder.output(kept[sample.index])) for sample in samples]
     tallies: dict[str, Tally] = {}
-    for checker in workload.checkers(folder.run.judging):
+    for checker in task.checkers(folder.run.judging):
         checker.prepare(samples)
         found: dict[int, Measurement] = {}
         with progress.task("Scoring the compared outputs", len(samples)) as advance:

@@ -5,17 +5,12 @@ from statistics import median
 from typing import Any
 
 from genbench import derive, loadgen_log
-from genbench.names import Scenario, WorkloadName
+from genbench.mlperf.benchmarks import BENCHMARKS
+from genbench.names import Scenario
 from genbench.records import Finished
 from genbench.result import AuditName, Finding
 from genbench.store import RunFolder
 
-# What MLPerf's closed division asks for. `audit` runs both tests on every workload.
-REQUIRED: dict[WorkloadName, tuple[AuditName, ...]] = {
-    "video": ("TEST04",),
-    "image": ("TEST01", "TEST04"),
-    "speech": ("TEST01",),
-}
 TOLERANCE = 0.1
 LATENCY_TOLERANCE_04 = 0.2  # what MLCommons' TEST04 script allows in SingleStream and MultiStream
 CACHE_SPEED_UP = 3  # far beyond noise, and far short of what a cache gains
@@ -56,7 +51,7 @@ def _speed(test: AuditName, folder: RunFolder, trial: RunFolder) -> Finding:
         outcome = f"{gain:.3g} times as fast, where under {1 + limit:g} is allowed"
     detail = f"The {name} was {now:.4g} {unit}, and {before:.4g} in the run: {outcome}."
     # The longest clip, over and over, may well miss a bound that a mix of clips held.
-    exempt = test == "TEST04" and test not in REQUIRED[run.settings.workload]
+    exempt = test == "TEST04" and test not in BENCHMARKS[run.settings.workload].audits
     if not exempt and not loadgen_log.why_invalid(logs[0]) and (fault := loadgen_log.why_invalid(logs[1])):
         met, detail = False, f"{detail} LoadGen calls the test invalid: {fault}."
     return Finding(name="speed", met=met, detail=detail)

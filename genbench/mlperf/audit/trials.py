@@ -8,9 +8,10 @@ from contextlib import closing, suppress
 from genbench import derive, gate, machine, progress
 from genbench.drivers.loadgen import Completed
 from genbench.errors import InputError
-from genbench.mlperf.audit import outputs as audit_outputs
-from genbench.mlperf.audit import speed as audit_speed
-from genbench.models.base import Workload
+from genbench.mlperf.audit import outputs, speed
+from genbench.mlperf.benchmarks import BENCHMARKS
+from genbench.models.base import Family
+from genbench.models.user import UserCode
 from genbench.records import Sample, Traffic
 from genbench.result import Audit, AuditName, Finding
 from genbench.run import bench as benches
@@ -24,7 +25,6 @@ log = logging.getLogger(__name__)
 
 # The values of MLCommons' audit.config files.
 SAMPLING_SEED = 720381539243781796
-SAMPLING_TARGETS = {"video": 50, "image": 128, "speech": 4096}
 REPEATED_PLACE = 3
 PERFORMANCE_MODE = 2
 
@@ -39,8 +39,8 @@ class _Sampler(Writer):
         super()._save(completed)
 
 
-def prepare(folder: RunFolder) -> Workload:
-    """The run's workload, ready to load; or InputError if an audit could say nothing about this run."""
+def prepare(folder: RunFolder, code: UserCode | None = None) -> Family:
+    """The run's family, ready to load; or InputError if an audit could say nothing about this run."""
     run, path = folder.run, folder.path
     if not run.timed:
         raise InputError(f"{path} timed nothing, so there is nothing to audit. Name a run that has timings.")
@@ -58,15 +58,10 @@ def prepare(folder: RunFolder) -> Workload:
             f"{path} was timed on {then.cpu} with {cards[0]}, and this is {here.cpu} with {cards[1]}. "
             "Audit it on the machine that ran it."
         )
-    try:
-        return resume.prepare(folder)
-    except InputError as error:
-        raise InputError(str(error).replace("Cannot resume", "Cannot audit")) from error
+    return resume.prepare(folder, code, "audit")
 
 
-def execute(
-    folder: RunFolder, workload: Workload, tests: Sequence[AuditName], timeout_s: float | None
-) -> None:
+def execute(folder: RunFolder, family: Family, tests: Sequence[AuditName], timeout_s: float | None) -> None:
     """A test's folder replaces that of an earlier audit only when it is whole."""
     _announce(folder, tests)
     trials = {test: folder.part("audit", f".{test}{SCRATCH}") for test in tests}
@@ -74,7 +69,7 @@ def execute(
         shutil.rmtree(trial.path, ignore_errors=True)
     made: list[AuditName] = []
     try:
-        with benches.started(workload, timeout_s) as bench:
+        with benches.started(family, timeout_s) as bench:
             _check_server(folder, bench)
             bench.warm_up(list(folder.samples.values()))
             for test, trial in trials.items():
@@ -84,7 +79,7 @@ def execute(
                 made.append(test)
     finally:  # the judges may need the model's memory; and a test that finished is kept if the next is stopped
         for test in made:
-            _conclude(test, folder, trials[test], workload)
+            _conclude(test, folder, trials[test], family)
         for trial in trials.values():
             shutil.rmtree(trial.path, ignore_errors=True)
 
@@ -117,7 +112,7 @@ def _timed(
     traffic, rate, logs = folder.run.traffic, rates.of_timing(folder), trial.logs("performance")
     with (
         progress.task(test, bench.expected_samples(len(pool), traffic, rate)) as advance,
-        closing(_Sampler(trial, bench.workload, advance, 0, begin=bench.system.begin_timing)) as writer,
+        closing(_Sampler(trial, bench.family.task, advance, 0, begin=bench.system.begin_timing)) as writer,
     ):
         try:
             bench.test(pool, traffic, logs, writer, rate=rate, audit={"mode": PERFORMANCE_MODE} | config)
@@ -129,7 +124,7 @@ def _timed(
 
 
 def _test01(folder: RunFolder, trial: RunFolder, bench: Bench) -> None:
-    pool, target = phases.timed_pool(folder), SAMPLING_TARGETS[folder.run.settings.workload]
+    pool, target = phases.timed_pool(folder), BENCHMARKS[folder.run.settings.workload].sampling_target
     _timed(
         "TEST01",
         folder,
@@ -147,7 +142,7 @@ def _test01(folder: RunFolder, trial: RunFolder, bench: Bench) -> None:
     untimed.path.mkdir()
     with (
         progress.task("Making outputs untimed", len(samples)) as advance,
-        closing(Writer(untimed, bench.workload, advance)) as writer,
+        closing(Writer(untimed, bench.family.task, advance)) as writer,
     ):
         bench.test(
             samples, Traffic(scenario="single-stream"), untimed.logs("accuracy"), writer, accuracy=True
@@ -157,7 +152,7 @@ def _test01(folder: RunFolder, trial: RunFolder, bench: Bench) -> None:
 
 def _test04(folder: RunFolder, trial: RunFolder, bench: Bench) -> None:
     pool = phases.timed_pool(folder)
-    if "TEST04" not in audit_speed.REQUIRED[folder.run.settings.workload]:
+    if "TEST04" not in BENCHMARKS[folder.run.settings.workload].audits:
         # MLPerf exempts work that varies with the sample. Only a cache can make the longest one quicker.
         lines = derive.timed_lines(folder, folder.history())
         longest = max(lines, key=lambda line: (line.tokens or 0, folder.samples[line.index].seconds or 0))
@@ -170,13 +165,13 @@ def _test04(folder: RunFolder, trial: RunFolder, bench: Bench) -> None:
     _timed("TEST04", folder, trial, bench, pool, **same)
 
 
-def _conclude(test: AuditName, folder: RunFolder, trial: RunFolder, workload: Workload) -> None:
+def _conclude(test: AuditName, folder: RunFolder, trial: RunFolder, family: Family) -> None:
     untimed = trial.part("untimed")
     if broken := derive.problems(trial) + derive.problems(untimed):
         findings = [Finding(name="sound", met=False, detail=gate.outputs(broken).detail)]
     else:
-        findings = _output_findings(folder, trial, workload) if test == "TEST01" else []
-        findings += audit_speed.findings(test, folder, trial)
+        findings = _output_findings(folder, trial, family) if test == "TEST01" else []
+        findings += speed.findings(test, folder, trial)
         if not any(finding.differing for finding in findings):  # copies of what the run folder has
             for part in (trial, untimed):
                 shutil.rmtree(part.outputs, ignore_errors=True)
@@ -186,11 +181,11 @@ def _conclude(test: AuditName, folder: RunFolder, trial: RunFolder, workload: Wo
     trial.path.rename(place)
 
 
-def _output_findings(folder: RunFolder, trial: RunFolder, workload: Workload) -> list[Finding]:
+def _output_findings(folder: RunFolder, trial: RunFolder, family: Family) -> list[Finding]:
     kept = folder.kept()
-    found = [audit_outputs.compare("scored", workload, folder, trial)] if kept else []
+    found = [outputs.compare("scored", family.task, folder, trial)] if kept else []
     if not _has_accuracy_run(folder):
-        return [*found, audit_outputs.compare("untimed", workload, trial.part("untimed"), trial)]
+        return [*found, outputs.compare("untimed", family.task, trial.part("untimed"), trial)]
     timed = derive.timed_lines(folder, folder.history())
     differing = sum(derive.unlike(line, kept) for line in timed)
     if found[0].differing == 0 and 2 * differing > len(timed):

@@ -10,7 +10,7 @@ from typing import Literal, NoReturn
 
 from genbench import derive, loadgen_log, profiles
 from genbench.errors import InputError
-from genbench.mlperf.audit.speed import REQUIRED
+from genbench.mlperf.benchmarks import BENCHMARKS
 from genbench.names import LOADGEN_SCENARIOS
 from genbench.report.verify import verify
 from genbench.result import Result
@@ -19,7 +19,6 @@ from genbench.store import RunFolder
 Division = Literal["closed", "open"]
 
 ROUND = "v6.1"  # the one whose seeds the pinned LoadGen has
-BENCHMARKS = {"video": "wan-2.2-t2v-a14b", "image": "stable-diffusion-xl", "speech": "whisper"}
 REPORTED_SCORES = {"video": ("vbench",), "image": ("clip", "fid"), "speech": ("wer", "word_accuracy")}
 LONGEST_NAME = 64
 
@@ -44,7 +43,7 @@ class Entry:
 
     @property
     def benchmark(self) -> str:
-        return BENCHMARKS[self.result.workload]
+        return BENCHMARKS[self.result.workload].name
 
     @property
     def scenario(self) -> str:
@@ -56,7 +55,7 @@ class Entry:
         settings = self.folder.run.settings
         if self.dry_run:
             return f"{safe_name(str(settings.architecture))}-seeded-dry-run"
-        if not any(text.startswith("model:") for text in self.result.deviations):
+        if self.folder.run.mlperf_model:
             return self.benchmark
         return f"{self.benchmark}-as-{safe_name(Path(str(settings.model)).name)}"
 
@@ -138,5 +137,5 @@ def _closed_needs(folder: RunFolder, result: Result) -> Iterator[str]:
     name = shlex.quote(str(folder.path))
     if result.workload == "video" and (result.accuracy.judges or {}).get("scorer") != "official":
         yield f"the official VBench scorer (`genbench score {name} --scorer official`)"
-    if tests := [test for test in REQUIRED[result.workload] if test not in result.audits]:
+    if tests := [test for test in BENCHMARKS[result.workload].audits if test not in result.audits]:
         yield f"{' and '.join(tests)} (`genbench audit {name}`)"

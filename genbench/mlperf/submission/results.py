@@ -8,10 +8,10 @@ from pathlib import Path
 
 from genbench import loadgen_log
 from genbench.assets import digest
-from genbench.mlperf.audit.speed import REQUIRED
+from genbench.mlperf.benchmarks import BENCHMARKS
 from genbench.mlperf.submission.entries import Entry
 from genbench.mlperf.submission.system import DRY_RUN
-from genbench.names import WorkloadName
+from genbench.names import TaskName
 from genbench.result import Audit
 
 VIEWABLE_BYTES = 4096  # of each end of an accuracy log
@@ -31,7 +31,7 @@ def write(entry: Entry, place: Path) -> None:
         if entry.result.workload == "video":
             _videos(entry, place / "accuracy" / "videos")
     for test, audit in folder.audits().items():
-        if entry.division == "closed" and test in REQUIRED[entry.result.workload]:
+        if entry.division == "closed" and test in BENCHMARKS[entry.result.workload].audits:
             _compliance(entry, audit, place / test)
 
 
@@ -50,7 +50,7 @@ def _copy_logs(logs: Path, place: Path) -> None:
         shutil.copyfile(logs / name, place / name)
 
 
-def _score_line(workload: WorkloadName, scores: Mapping[str, float]) -> str:
+def _score_line(workload: TaskName, scores: Mapping[str, float]) -> str:
     """As the reference's scorers print it. Unrounded, so that a score at its limit stays on its side."""
     if workload == "speech":
         accuracy = scores["word_accuracy"]

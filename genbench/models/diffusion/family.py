@@ -1,10 +1,9 @@
-"""What video and image share: prompts, a fixed latent, and a diffusers pipeline that is watched as it runs."""
+"""What the diffusers families share: their files, a fixed latent, and how the pipeline is loaded."""
 
 import hashlib
 from abc import abstractmethod
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial, wraps
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, ClassVar
@@ -14,34 +13,27 @@ import torch
 
 from genbench import assets, seeded
 from genbench.errors import InputError
-from genbench.inputs import InputSet, latents, prompts
-from genbench.models import files as models
+from genbench.inputs import latents
+from genbench.models import files
 from genbench.models.base import (
     TORCH_DTYPES,
-    BatchEngine,
     Engine,
-    Output,
+    Family,
     Placement,
-    Request,
-    Stopwatch,
-    Workload,
 )
-from genbench.records import AssetRecord, Sample, Work
+from genbench.models.diffusion.engine import PipelineEngine
+from genbench.records import AssetRecord, Sample
 
-BLANK_LEVELS = 3  # an output whose colours span fewer levels than this shows nothing
 PIPELINE_FILES = ("*/*.json", "*/*.safetensors", "*/*.txt", "*/*.model")
 
 
-class Diffusion(Workload):
+class Diffusion(Family):
+    offloads = ("none", "model", "layers")
     pipeline_name: ClassVar[str]
     networks: ClassVar[dict[str, str]]  # subfolder -> class
     denoisers: ClassVar[tuple[str, ...]]
     optional: ClassVar[tuple[str, ...]] = ()
     tokenizers: ClassVar[tuple[str, ...]]
-
-    @abstractmethod
-    def shape(self) -> tuple[int, ...]:
-        """Of one output."""
 
     @abstractmethod
     def latent_shape(self) -> tuple[int, ...]: ...
@@ -63,15 +55,12 @@ class Diffusion(Workload):
     def network_dtype(self, name: str, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
-    def model_files(self) -> models.Files:
+    def model_files(self) -> files.Files:
         folders = (*self.networks, *self.tokenizers, "scheduler")
         patterns = [pattern.replace("*", folder, 1) for folder in folders for pattern in PIPELINE_FILES]
         required = tuple(name for name in self.networks if name not in self.optional)
         variant = "fp16" if self.settings.dtype == "fp16" else None
-        return models.Files("model_index.json", ("model_index.json", *patterns), required, variant)
-
-    def inputs(self, source: str, pack: bool = False) -> InputSet:
-        return prompts.load(source)
+        return files.Files("model_index.json", ("model_index.json", *patterns), required, variant)
 
     def check(self) -> None:
         if self.settings.engine == "fast":
@@ -163,14 +152,6 @@ class Diffusion(Workload):
             pixels = pipeline(**arguments, output_type="np", return_dict=False)[0][0]
             yield self.quantise(torch.from_numpy(pixels)).numpy()
 
-    def inspect(self, sample: Sample, data: Any) -> str | None:
-        if data.shape != self.shape():
-            return f"has the shape {list(data.shape)}, not {list(self.shape())}"
-        rows = data.reshape(-1, data.shape[-2], 3)  # reducing whole rows first is many times quicker
-        if (rows.max(0).max(0) - rows.min(0).min(0)).max() < BLANK_LEVELS:
-            return "is blank: all its pixels have one colour"
-        return None
-
 
 def _offload_layers(pipeline: Any, device: torch.device) -> None:
     """As enable_sequential_cpu_offload does. That renames the CPU "cpu:0", on which accelerate fails."""
@@ -187,100 +168,3 @@ def latent_file(source: str) -> Path:
     if source == "wan-latent":
         return assets.fetch(assets.official(source)).path
     raise InputError(f"There is no latent file {source}. Give a .pt, .npy or .safetensors file, or seed:N.")
-
-
-class PipelineEngine(BatchEngine):
-    """Calls the pipeline, and records what its scheduler and networks really do."""
-
-    def __init__(self, workload: Diffusion, pipeline: Any, placement: Placement) -> None:
-        super().__init__()
-        self.workload = workload
-        self.pipeline = pipeline
-        self.latent = workload.latent.to(placement.device)
-        self.watch = Stopwatch(placement.device)
-        self.timesteps: list[Any] = []
-        self.rows: Counter[str] = Counter()
-        pipeline.encode_prompt = self._timed("text_encoder", pipeline.encode_prompt)
-        pipeline.vae.decode = self._timed("vae", pipeline.vae.decode)
-        pipeline.scheduler.step = self._noting_timesteps(pipeline.scheduler.step)
-        self.networks = workload.denoisers_of(pipeline)
-        self.guides = False
-        for name, network in self.networks.items():
-            network.register_forward_pre_hook(partial(self._count, name), with_kwargs=True)
-
-    def take_over_guidance(
-        self,
-        embedding: Callable[[Sequence[torch.Tensor]], torch.Tensor],
-        predictions: Callable[[str, torch.Tensor], Sequence[torch.Tensor]],
-    ) -> None:
-        """Tell Wan's pipeline that there is no guidance, and apply it after each of its passes instead.
-
-        `embedding` makes a pass's text from the prompt's and the negative prompt's. `predictions` gets both
-        of theirs back from a network's name and output.
-        """
-        encode, wanted = self.pipeline.encode_prompt, self.workload.generation
-
-        def encode_both(**options: Any) -> tuple[torch.Tensor, None]:
-            return embedding(encode(**options | {"do_classifier_free_guidance": True})), None
-
-        def guide(name: str, network: Any, inputs: Any, output: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
-            own = name == "transformer_2" and wanted.guidance_2 is not None
-            scale = (wanted.guidance_2 if own else wanted.guidance) or 0
-            prompted, negative = predictions(name, output[0])
-            return (negative + scale * (prompted - negative),)
-
-        self.pipeline.encode_prompt, self.guides = encode_both, True
-        for name, network in self.networks.items():
-            network.register_forward_hook(partial(guide, name))
-
-    def _timed(self, stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            with self.watch.stage(stage):
-                return function(*args, **kwargs)
-
-        return timed
-
-    def _noting_timesteps(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(step)  # pipelines read its signature
-        def noted(prediction: torch.Tensor, timestep: Any, *args: Any, **kwargs: Any) -> Any:
-            self.timesteps.append(timestep)  # left on the device: reading it now would stall the step
-            return step(prediction, timestep, *args, **kwargs)
-
-        return noted
-
-    def _count(self, name: str, network: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.rows[name] += len(args[0] if args else kwargs["hidden_states"])
-
-    def start(self) -> None:
-        """The last of loading, once the networks are where they will run."""
-
-    def arguments(self, texts: list[str]) -> dict[str, Any]:
-        latents = self.latent.repeat_interleave(len(texts), dim=0)
-        arguments = self.workload.arguments(self.pipeline, texts, latents)
-        return arguments | {"guidance_scale": 1.0} if self.guides else arguments
-
-    def passes(self, samples: int) -> dict[str, int]:
-        return {name: rows // samples for name, rows in self.rows.items()}
-
-    def call(self, texts: list[str]) -> torch.Tensor:
-        """Pixels from 0 to 1 on the device, with channels before height and width."""
-        return self.pipeline(**self.arguments(texts), output_type="pt", return_dict=False)[0]
-
-    def generate(self, batch: Sequence[Request]) -> list[Output]:
-        self.timesteps.clear()
-        self.rows.clear()
-        with self.watch.stage("denoising"):
-            pixels = self.call([request.sample.text or "" for request in batch])
-        stages = self.watch.collect(len(batch))
-        stages["denoising"] -= sum(seconds for stage, seconds in stages.items() if stage != "denoising")
-        work = Work(
-            timesteps=[round(timestep) for timestep in torch.stack(self.timesteps).tolist()],
-            passes=self.passes(len(batch)),
-        )
-        outputs = []
-        for one in pixels:
-            # The cast would turn NaN into black without a word. One NaN makes the maximum NaN.
-            problem = None if one.max().isfinite() else "holds NaN: try a wider --dtype"
-            data = self.workload.quantise(one.float()).movedim(-3, -1).contiguous().cpu().numpy()
-            outputs.append(Output(data, problem, stages_s=stages, work=work))
-        return outputs

@@ -12,11 +12,11 @@ from diffusers import ContextParallelConfig
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from genbench.models.diffusion.family import PipelineEngine
+from genbench.models.diffusion.engine import PipelineEngine
 
 
 def share(engine: PipelineEngine, group: Any) -> None:
-    settings, pipeline = engine.workload.settings, engine.pipeline
+    settings, pipeline = engine.family.settings, engine.pipeline
     guidance, ulysses = settings.split()
     mesh = init_device_mesh(
         engine.latent.device.type, (guidance, 1, ulysses), mesh_dim_names=("guidance", "ring", "ulysses")

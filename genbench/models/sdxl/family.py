@@ -1,27 +1,17 @@
 """Text to image with SDXL, through diffusers."""
 
-from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 
-from genbench import media
 from genbench.errors import InputError
-from genbench.metrics.base import Checker
-from genbench.metrics.clip import ClipChecker
-from genbench.metrics.fid import FidChecker
 from genbench.models.diffusion.family import Diffusion
-from genbench.records import Judging
 
 VAE_STRIDE = 8
 
 
-class Image(Diffusion):
-    loadgen_name = "stable-diffusion-xl"
-    suffix = ".png"
-    reference_dtypes = ("fp32", "fp16")
-    required = ("width", "height", "steps", "guidance")
+class Sdxl(Diffusion):
+    required = ("steps", "guidance")
     pipeline_name = "StableDiffusionXLPipeline"
     networks: ClassVar = {
         "text_encoder": "transformers:CLIPTextModel",
@@ -32,11 +22,16 @@ class Image(Diffusion):
     denoisers = ("unet",)
     tokenizers = ("tokenizer", "tokenizer_2")
 
-    def shape(self) -> tuple[int, ...]:
-        return (self.generation.height or 0, self.generation.width or 0, 3)
+    def check(self) -> None:
+        if self.settings.split()[1] > 1:
+            raise InputError(
+                "SDXL can only spread a sample's two guidance passes, which takes --ranks 2 and a --guidance over 1. "
+                "Use --workers for more devices."
+            )
+        super().check()
 
     def latent_shape(self) -> tuple[int, ...]:
-        height, width, _ = self.shape()
+        height, width = self.generation.height or 0, self.generation.width or 0
         if height % VAE_STRIDE or width % VAE_STRIDE:
             raise InputError(
                 f"SDXL cannot make {width} x {height}. Make the sides multiples of {VAE_STRIDE}."
@@ -68,15 +63,3 @@ class Image(Diffusion):
 
     def quantise(self, pixels: torch.Tensor) -> torch.Tensor:
         return (pixels * 255).round().to(torch.uint8)
-
-    def output_bytes(self) -> int:
-        return int(np.prod(self.shape())) * 3 // 4 + 16384  # a PNG, and its features for the FID
-
-    def save(self, data: Any, path: Path) -> None:
-        media.write_image(path, data)
-
-    def read(self, path: Path) -> np.ndarray:
-        return np.asarray(media.read_image(path))
-
-    def checkers(self, judging: Judging) -> list[Checker]:
-        return [FidChecker(judging.judges), ClipChecker(judging.judges)]

@@ -1,18 +1,14 @@
 """Text to video with Wan, through diffusers."""
 
 import math
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from genbench import media
-from genbench.errors import BrokenOutput, InputError
-from genbench.metrics.base import Checker
-from genbench.metrics.vbench import VBenchChecker
+from genbench.errors import InputError
 from genbench.models.diffusion.family import Diffusion, latent_file
-from genbench.records import AssetRecord, Judging
+from genbench.records import AssetRecord
 
 TRAIN_TIMESTEPS = 1000
 
@@ -25,11 +21,8 @@ def reference_sigmas(steps: int) -> np.ndarray:
     return (1 - np.linspace(1, 1 / TRAIN_TIMESTEPS, steps + 1))[:0:-1].copy()
 
 
-class Video(Diffusion):
-    loadgen_name = "wan-2.2-t2v-a14b"
-    suffix = ".mp4"
-    reference_dtypes = ("bf16",)
-    required = ("width", "height", "frames", "fps", "steps", "guidance", "flow_shift", "text_tokens")
+class Wan(Diffusion):
+    required = ("steps", "guidance", "flow_shift", "text_tokens")
     pipeline_name = "WanPipeline"
     networks: ClassVar = {
         "text_encoder": "transformers:UMT5EncoderModel",
@@ -41,13 +34,14 @@ class Video(Diffusion):
     optional = ("transformer_2",)
     tokenizers = ("tokenizer",)
 
-    def shape(self) -> tuple[int, ...]:
-        return (self.generation.frames or 0, self.generation.height or 0, self.generation.width or 0, 3)
-
     def latent_shape(self) -> tuple[int, ...]:
         vae = self.model.config("vae/config.json")
         time, space = vae.get("scale_factor_temporal") or 4, vae.get("scale_factor_spatial") or 8
-        frames, height, width, _ = self.shape()
+        frames, height, width = (
+            self.generation.frames or 0,
+            self.generation.height or 0,
+            self.generation.width or 0,
+        )
         if frames % time != 1 or height % (2 * space) or width % (2 * space):
             raise InputError(
                 f"This model cannot make {frames} frames of {width} x {height}. In the profile, make the sides "
@@ -115,18 +109,3 @@ class Video(Diffusion):
 
     def quantise(self, pixels: torch.Tensor) -> torch.Tensor:
         return (pixels * 255).to(torch.uint8)
-
-    def output_bytes(self) -> int:
-        return int(np.prod(self.shape())) // 16 + 4096
-
-    def save(self, data: Any, path: Path) -> None:
-        media.write_video(path, data, self.generation.fps or 0)
-
-    def read(self, path: Path) -> np.ndarray:
-        video = media.read_video(path)
-        if abs(video.fps - (self.generation.fps or 0)) > 0.01:
-            raise BrokenOutput(f"{path.name} has {float(video.fps):g} fps, not {self.generation.fps}")
-        return video.rgb()
-
-    def checkers(self, judging: Judging) -> list[Checker]:
-        return [VBenchChecker(judging.judges, judging.variant, judging.scorer, fps=self.generation.fps or 0)]

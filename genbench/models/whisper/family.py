@@ -2,59 +2,48 @@
 
 from collections.abc import Sequence
 from itertools import islice
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from whisper.audio import N_SAMPLES, SAMPLE_RATE
 from whisper.decoding import DecodingTask
-from whisper.model import Whisper
+from whisper.model import Whisper as Network
 from whisper.tokenizer import LANGUAGES
 
 from genbench.errors import InputError
-from genbench.inputs import InputSet, audio, datasets
-from genbench.metrics.base import Checker
-from genbench.metrics.wer import WerChecker, read_transcript
-from genbench.models import files as models
+from genbench.inputs import audio
+from genbench.models import files
 from genbench.models.base import (
     TORCH_DTYPES,
     BatchEngine,
     Engine,
+    Family,
     Output,
     Placement,
     Request,
     Stopwatch,
-    Workload,
 )
 from genbench.models.whisper import network as whisper_model
 from genbench.models.whisper.fast import choices
 from genbench.models.whisper.fast.engine import FastWhisper
 from genbench.models.whisper.network import PCM_SCALE
-from genbench.records import AssetRecord, Judging, Sample, Settings
+from genbench.records import AssetRecord, Sample, Settings
 
 PAUSE_SEARCH = 5 * SAMPLE_RATE  # a long clip is cut at the quietest moment of a window's last five seconds
 PAUSE_LENGTH = SAMPLE_RATE // 10
 MULTILINGUAL_VOCABULARY = 51865
 
 
-class Speech(Workload):
-    loadgen_name = "whisper"
-    suffix = ".txt"
-    reference_dtypes = ("bf16",)
-    required = ("language", "max_tokens")
-    counts_tokens = True
+class Whisper(Family):
+    required = ("max_tokens",)
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         if self.generation.language not in LANGUAGES:
             raise InputError(f"Whisper has no language {self.generation.language!r}. Give a code such as de.")
 
-    def model_files(self) -> models.Files:
-        return models.Files("config.json", ("config.json", "model*.safetensors*"), ("",))
-
-    def inputs(self, source: str, pack: bool = False) -> InputSet:
-        return datasets.load(source, pack)
+    def model_files(self) -> files.Files:
+        return files.Files("config.json", ("config.json", "model*.safetensors*"), ("",))
 
     def check(self) -> None:
         if self.settings.engine == "fast":
@@ -84,21 +73,6 @@ class Speech(Workload):
             whisper_model.load(self.model, placement.device, dtype), self.settings, placement
         )
 
-    def output_bytes(self) -> int:
-        return 8192
-
-    def save(self, data: Any, path: Path) -> None:
-        path.write_bytes(data.encode())
-
-    def read(self, path: Path) -> str:
-        return read_transcript(path)
-
-    def inspect(self, sample: Sample, data: Any) -> str | None:
-        return "is blank, but its clip has words" if sample.text and not data.strip() else None
-
-    def checkers(self, judging: Judging) -> list[Checker]:
-        return [WerChecker(self.generation.language or "en")]
-
 
 def windows(wave: np.ndarray) -> tuple[np.ndarray, ...]:
     """All of the audio, in pieces that Whisper can take."""
@@ -119,7 +93,7 @@ class _Decoding(DecodingTask):
 
 
 class WhisperEngine(BatchEngine):
-    def __init__(self, network: Whisper, settings: Settings, placement: Placement) -> None:
+    def __init__(self, network: Network, settings: Settings, placement: Placement) -> None:
         super().__init__()
         self.network = network
         self.device = placement.device

@@ -16,9 +16,9 @@ CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "bmm")
 RESHAPES = ("reshape", "flatten")  # they copy when they cannot make a view
 FLOPS_PER_BYTE = 30  # a rough exchange rate, so that arithmetic and copying can share one time budget
-LEAST_VALUES = 2**19  # on fewer, the call itself and the caches decide the time
-LEAST_LENGTH = 16
-LEAST_ROWS = 256  # of a matrix product: on fewer, reading the weights decides the time
+MIN_VALUES = 2**19  # on fewer, the call itself and the caches decide the time
+MIN_LENGTH = 16
+MIN_ROWS = 256  # of a matrix product: on fewer, reading the weights decides the time
 
 
 @dataclass(frozen=True)
@@ -114,14 +114,14 @@ class Operation:
         if not inputs:
             return
         lead = max(inputs, key=lambda operand: operand.values)
-        least = LEAST_ROWS if self.name in (*PRODUCTS, ATTENTION) else LEAST_LENGTH
+        least = MIN_ROWS if self.name in (*PRODUCTS, ATTENTION) else MIN_LENGTH
         # The tokens lie along the longest axis that the operation lets us shorten. A convolution is made
         # narrower, because torch picks its CPU kernel by the other axes.
         by_length = sorted(range(-len(lead.shape), -1), key=lambda axis: -lead.shape[axis])
         for axis in [-1] if self.name in CONVOLUTIONS else [-2] if self.name == ATTENTION else by_length:
             old, values = lead.shape[axis], max(lead.values, self.result.values)
             new = old // 2
-            while new >= least and values * new / old >= LEAST_VALUES:
+            while new >= least and values * new / old >= MIN_VALUES:
                 if not (smaller := self._cut(axis, old, new)):
                     break
                 yield new / old, smaller

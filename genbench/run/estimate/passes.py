@@ -1,4 +1,4 @@
-"""The calls that each workload's reference engine makes for one batch."""
+"""The calls that each family's reference engine makes for one batch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from genbench.models import architectures
-from genbench.models import random_weights as seeded_models
+from genbench.models import architectures, random_weights
 from genbench.models.base import TORCH_DTYPES
 from genbench.records import Settings
 from genbench.run.estimate.stand_ins import StandIns
@@ -34,7 +33,7 @@ def _network(settings: Settings, name: str, dtype: torch.dtype, make: StandIns) 
     if network.kind.startswith("transformers:") and dtype != torch.float16:
         wide = set()
     return make.network(
-        partial(seeded_models.construct, network),
+        partial(random_weights.construct, network),
         lambda name: FP32 if wide & set(name.split(".")) else dtype,
         network.gains,
     )

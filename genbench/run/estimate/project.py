@@ -15,7 +15,7 @@ from genbench.errors import InputError
 from genbench.inputs.datasets import MLPERF_CLIPS, MLPERF_HOURS, PACKED_S
 from genbench.models import architectures
 from genbench.models.base import TORCH_DTYPES
-from genbench.names import Dtype, Offload, Scenario, WorkloadName
+from genbench.names import Dtype, Offload, Scenario, TaskName
 from genbench.options import Options
 from genbench.records import FORMAT_VERSION, Generation, Machine, Profile, Record, Sample, Scores, Settings
 from genbench.run import fit, plan, resolve, selection
@@ -47,7 +47,7 @@ class Estimate(Record):
 
     kind: Literal["estimate"] = "estimate"
     format_version: int = FORMAT_VERSION
-    workload: WorkloadName
+    workload: TaskName
     profile: str
     scenario: Scenario
     engine: Literal["reference"] = "reference"
@@ -74,7 +74,7 @@ class Estimate(Record):
 
 
 def estimate(
-    name: WorkloadName,
+    name: TaskName,
     options: Options,
     budget_s: float,
     token_share: float | None = None,
@@ -85,20 +85,20 @@ def estimate(
     profile = fit.choose_profile(name, options.profile, here, device)
     _check_architecture(profile)
     settings, memory, notes = _fitted(resolve.settings(profile, options, device), profile, options, here)
-    workload = plan.create_workload(settings, profile)
+    family = plan.create_family(settings, profile)
     official = profile.inputs in OFFICIAL_SIZES
-    samples = () if official else workload.inputs(profile.inputs).samples
+    samples = () if official else family.task.inputs(profile.inputs).samples
     order = list(range(OFFICIAL_SIZES[profile.inputs])) if official else selection.order(samples)
     timed = selection.first(order, options.samples or min(profile.samples, len(order)))
     outputs = len(order) if profile.target else len({*timed, *_baseline_samples(profile, len(order))})
     settings = settings.model_copy(update={"batch_size": min(settings.batch_size, len(timed))})
 
-    if name == "speech":
+    if family.task.takes_audio:
         windows, tokens = _speech_lengths(settings, [samples[index] for index in timed if samples])
         calls = passes.speech(settings, windows, tokens)
         notes.append(f"The decoder is taken to write {tokens:.0f} tokens for the longest clip of a batch.")
     else:
-        calls = getattr(passes, name)(settings, (settings.batch_size, *_latent_shape(workload)[1:]))
+        calls = getattr(passes, name)(settings, (settings.batch_size, *_latent_shape(family)[1:]))
     machine.use_threads(settings.threads)
     where = torch.device(device)
     if warning := machine.other_users(where):
@@ -125,27 +125,26 @@ def estimate(
         timed_hours=len(timed) * seconds / 3600,
         run_hours=made * seconds / 3600,
         download_bytes=round(profile.needs.download_gb * fit.GB),
-        output_bytes=outputs * workload.output_bytes(),
+        output_bytes=outputs * family.task.output_bytes(),
         flops_per_s=sum(stage.flops for stage in stages.values()) / seconds,
         matmul_flops_per_s=timer.matmul_flops_per_s(TORCH_DTYPES[settings.dtype]),
-        notes=notes + _disk_notes(profile, outputs * workload.output_bytes()),
+        notes=notes + _disk_notes(profile, outputs * family.task.output_bytes()),
     )
 
 
 def _check_architecture(profile: Profile) -> None:
-    own = {"video": "transformer", "image": "unet", "speech": ""}[profile.workload]
-    known = [name for name, found in architectures.ARCHITECTURES.items() if own in found.networks]
+    known = architectures.known(profile.family)
     if profile.architecture not in known:
         raise InputError(
             f"An estimate needs the profile's `architecture` to be one of {', '.join(known)}. Set it there."
         )
 
 
-def _latent_shape(workload: Any) -> tuple[int, ...]:
-    """The workload reads its VAE's configuration from the model, which here is the architecture's."""
-    vae = architectures.find(workload.settings.architecture).networks["vae"]
-    workload.model = SimpleNamespace(config=lambda name: vae.config)
-    return workload.latent_shape()
+def _latent_shape(family: Any) -> tuple[int, ...]:
+    """The family reads its VAE's configuration from the model, which here is the architecture's."""
+    vae = architectures.find(family.settings.architecture).networks["vae"]
+    family.model = SimpleNamespace(config=lambda name: vae.config)
+    return family.latent_shape()
 
 
 def _fitted(

@@ -16,7 +16,7 @@ from genbench.run.estimate.stand_ins import StandIns
 
 Clock = Callable[[], float]
 
-LEAST_READING_S = 0.002  # quicker calls are queued several at a time, as a device gets them in a run
+MIN_READING_S = 0.002  # quicker calls are queued several at a time, as a device gets them in a run
 READINGS = 3
 QUICK_S = 0.005
 WHOLE_SHARE = 0.25  # of a pass's allowance: once it has been timed for that long, more readings add little
@@ -55,9 +55,9 @@ class Timer:
 
     def readings(self, call: Callable[[], Any], first_s: float, until: float, most: int) -> list[float]:
         """Of a call that has been made once, which took `first_s`. At least one."""
-        found = [self.reading(call, math.ceil(LEAST_READING_S / max(first_s, 1e-5)))]
+        found = [self.reading(call, math.ceil(MIN_READING_S / max(first_s, 1e-5)))]
         while len(found) < most and self.now() + found[-1] < until:
-            found.append(self.reading(call, math.ceil(LEAST_READING_S / max(found[-1], 1e-5))))
+            found.append(self.reading(call, math.ceil(MIN_READING_S / max(found[-1], 1e-5))))
         return found
 
     def matmul_flops_per_s(self, dtype: torch.dtype) -> float:

@@ -1,13 +1,12 @@
-"""How each server's API spells a workload's settings."""
+"""How each server's API spells a task's settings."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from genbench.errors import InputError
-from genbench.names import WorkloadName
+from genbench.names import TaskName
 from genbench.records import Settings
-
-DEFAULT_SEED = 42  # where the latent is a file; mlcommons/endpoints sends the same
+from genbench.tasks import TASKS
 
 # The fields of Generation, as the servers name them. Width and height go together, as `size`.
 WIRE_NAMES = {
@@ -32,11 +31,9 @@ def wire_settings(settings: Settings) -> dict[str, Any]:
     found = {
         wire: value for name, wire in WIRE_NAMES.items() if (value := getattr(generation, name)) is not None
     }
-    if settings.workload == "speech":
+    if TASKS[settings.workload].takes_audio:
         return found | {"temperature": 0.0}
-    kind, _, number = (settings.latent or "seed:0").partition(":")
-    seed = int(number) if kind == "seed" and number.isdecimal() else DEFAULT_SEED
-    return found | {"size": f"{generation.width}x{generation.height}", "seed": seed}
+    return found | {"size": f"{generation.width}x{generation.height}", "seed": settings.seed}
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,7 @@ _TRTLLM_VIDEO = replace(
 # SGLang's noise would otherwise depend on its GPU; its cache and frame interpolation would change the output.
 _SGLANG = {"n": 1, "generator_device": "cpu", "enable_teacache": False}
 
-DIALECTS: dict[str, dict[WorkloadName, Route]] = {
+DIALECTS: dict[str, dict[TaskName, Route]] = {
     "genbench": {"video": _VIDEO, "image": _IMAGE, "speech": _SPEECH},
     "genbench-blocking": {"video": Route("videos/sync")},
     "vllm": {"speech": replace(_SPEECH, lacks=("suppress_non_speech",))},
@@ -96,20 +93,18 @@ OWNERS = {
 }
 
 
-def choices(workload: WorkloadName) -> str:
-    return ", ".join(name for name, routes in DIALECTS.items() if workload in routes)
+def choices(task: TaskName) -> str:
+    return ", ".join(name for name, routes in DIALECTS.items() if task in routes)
 
 
-def route(dialect: str | None, workload: WorkloadName) -> Route:
-    if workload not in DIALECTS.get(dialect or "", {}):
-        raise InputError(f"There is no {workload} dialect {dialect!r}. Use one of {choices(workload)}.")
-    return DIALECTS[dialect or ""][workload]
+def route(dialect: str | None, task: TaskName) -> Route:
+    if task not in DIALECTS.get(dialect or "", {}):
+        raise InputError(f"There is no {task} dialect {dialect!r}. Use one of {choices(task)}.")
+    return DIALECTS[dialect or ""][task]
 
 
-def recognise(owner: str, workload: WorkloadName) -> str:
+def recognise(owner: str, task: TaskName) -> str:
     for dialect in OWNERS.get(owner, ()):
-        if workload in DIALECTS[dialect]:
+        if task in DIALECTS[dialect]:
             return dialect
-    raise InputError(
-        f"The server does not say which API it speaks. Name it with --dialect: {choices(workload)}."
-    )
+    raise InputError(f"The server does not say which API it speaks. Name it with --dialect: {choices(task)}.")

@@ -18,6 +18,7 @@ from genbench.models.base import Request
 from genbench.records import Settings
 from genbench.systems.endpoint.client import SMALL_REPLY_BYTES, Client, Failure, Reply, complaint
 from genbench.systems.endpoint.dialects import Route
+from genbench.tasks import TASKS
 
 BYTES_PER_PIXEL = 6  # twice the raw pixels: room for a lossless file with alpha, in base64
 ENDED_BADLY = ("failed", "cancelled", "canceled", "deleted", "expired", "error")
@@ -59,19 +60,20 @@ class Exchanges:
         wanted = settings.generation
         pixels = (wanted.frames or 1) * (wanted.width or 0) * (wanted.height or 0)
         self.limit = SMALL_REPLY_BYTES + BYTES_PER_PIXEL * pixels
-        if settings.workload == "speech":
+        self.task = TASKS[settings.workload]
+        if self.task.takes_audio:
             from whisper.tokenizer import get_encoding
 
             self.tokenizer = get_encoding("multilingual")
 
     async def make(self, request: Request, leave: Callable[[str], None]) -> Made:
         """`leave` is told the path of anything that now lies on the server and should be deleted."""
-        if self.settings.workload == "speech":
+        if self.task.takes_audio:
             return await self._transcript(request)
         reply = await self._post({"prompt": request.sample.text})
         if self.route.job:
             return await self._finished_job(reply.parse(_Job), leave)
-        if self.settings.workload == "video":
+        if self.task.media_type == "video":
             return Made(reply.body, _claimed(reply))
         images = reply.parse(_Images)
         try:

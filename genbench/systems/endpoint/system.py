@@ -10,7 +10,7 @@ from typing import Any
 
 from genbench import threads
 from genbench.errors import RunError
-from genbench.models.base import Output, Request, Workload
+from genbench.models.base import Family, Output, Request
 from genbench.records import Startup, Usage
 from genbench.systems.base import Job
 from genbench.systems.endpoint import dialects, discovery
@@ -18,7 +18,7 @@ from genbench.systems.endpoint.client import Client, Disconnected, Failure
 from genbench.systems.endpoint.exchanges import Exchanges
 
 # Half of what stops a whole run as stuck, so that one lost request is a failed sample first.
-LEAST_TIMEOUT_S = 300
+MIN_TIMEOUT_S = 300
 TIMEOUT_WARM_UPS = 5
 TIDY_S = 2
 
@@ -27,8 +27,8 @@ class EndpointSystem:
     """The samples of one query go `batch_size` at a time. Queries never wait for each other, so Server's
     arrivals reach the server as LoadGen times them."""
 
-    def __init__(self, workload: Workload) -> None:
-        self.settings = workload.settings
+    def __init__(self, family: Family) -> None:
+        self.settings = family.settings
         self.capacity = self.settings.batch_size
         self._thread: Future[None] | None = None
         self._samples: set[asyncio.Task[None]] = set()
@@ -129,7 +129,7 @@ class EndpointSystem:
         """None for those sent before any has succeeded: nothing is known yet of how long they take."""
         each = self.settings.request_timeout_s
         if each is None and self._warm_up_s is not None:
-            each = max(LEAST_TIMEOUT_S, TIMEOUT_WARM_UPS * self._warm_up_s)
+            each = max(MIN_TIMEOUT_S, TIMEOUT_WARM_UPS * self._warm_up_s)
         return each and each * max(1, len(request.audio))
 
     async def _check_server(self, failure: Failure) -> None:

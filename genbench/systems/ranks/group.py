@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from genbench import machine, threads
-from genbench.errors import RunError
+from genbench.errors import EngineError, RunError
 from genbench.systems.ranks import launch
 from genbench.systems.ranks.link import Link, Message
 
@@ -33,10 +33,13 @@ class Peer:
 
     def failed(self, message: Message) -> Exception:
         """Its "error" message, as the exception that it would have been in this process."""
-        return (RunError if message["explained"] else RuntimeError)(f"{self}: {message['text']}")
+        kind = RuntimeError if not message["explained"] else EngineError if message["traceback"] else RunError
+        error = kind(f"{self}: {message['text']}")
+        error.add_note(message["traceback"] or "")
+        return error
 
 
-class Crew:
+class RankGroup:
     def __init__(self) -> None:
         self.peers: list[Peer] = []
         self.token = secrets.token_hex(16)
@@ -54,7 +57,7 @@ class Crew:
         with listener:
             listener.settimeout(threads.POLL_S)
             self._children = launch.invite(
-                launch.Invitation(host, listener.getsockname()[1], self.token), count
+                launch.Rendezvous(host, listener.getsockname()[1], self.token), count
             )
             greetings: list[Future[Peer]] = []
             deadline = time.monotonic() + JOIN_S

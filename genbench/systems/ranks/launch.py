@@ -1,7 +1,7 @@
 """Starting and ending the ranks' processes, here or, under torchrun, on every machine.
 
-torchrun's process 0 is the leader. Each of its others only starts a rank whenever the leader posts an
-invitation in torchrun's store, so a rank is the same program in both cases.
+torchrun's process 0 is the leader. Each of its others only starts a rank whenever the leader posts a
+rendezvous in torchrun's store, so a rank is the same program in both cases.
 """
 
 import json
@@ -22,7 +22,7 @@ from typing import Any
 import torch.distributed as dist
 
 from genbench import machine
-from genbench.errors import RunError
+from genbench.errors import RunError, first_line
 
 STORE_TIMEOUT = timedelta(minutes=5)
 POLL_S = 0.2
@@ -32,7 +32,7 @@ _orders = count()
 
 
 @dataclass(frozen=True)
-class Invitation:
+class Rendezvous:
     """Where a rank finds the leader, and its own place."""
 
     host: str
@@ -48,9 +48,9 @@ class Invitation:
 class Children:
     """Ranks that this process has started. They are killed, not asked to stop: they hold nothing to save."""
 
-    def __init__(self, invitations: Sequence[Invitation] = ()) -> None:
+    def __init__(self, ranks_to_start: Sequence[Rendezvous] = ()) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="genbench-", ignore_cleanup_errors=True)
-        self.processes = [_start(replace(each, scratch=self._scratch.name)) for each in invitations]
+        self.processes = [_start(replace(each, scratch=self._scratch.name)) for each in ranks_to_start]
 
     def end(self) -> None:
         for child in self.processes:
@@ -65,7 +65,7 @@ class Children:
         self._scratch.cleanup()
 
 
-def _start(invitation: Invitation) -> "subprocess.Popen[bytes]":
+def _start(rendezvous: Rendezvous) -> "subprocess.Popen[bytes]":
     """The rank ends when its standard input closes, so it cannot outlive this process."""
     quiet = {} if os.environ.get("GENBENCH_DEBUG") else {"PYTHONWARNINGS": "ignore"}
     child = subprocess.Popen(
@@ -77,16 +77,16 @@ def _start(invitation: Invitation) -> "subprocess.Popen[bytes]":
         bufsize=0,
     )
     assert child.stdin is not None
-    child.stdin.write(json.dumps(asdict(invitation)).encode() + b"\n")
+    child.stdin.write(json.dumps(asdict(rendezvous)).encode() + b"\n")
     return child
 
 
-def invite(invitation: Invitation, ranks: int) -> Children:
+def invite(rendezvous: Rendezvous, ranks: int) -> Children:
     """Have that many started. Under torchrun only the first is this process's child."""
     if not machine.torchrun():
-        return Children([replace(invitation, rank=n, local_rank=n, local_ranks=ranks) for n in range(ranks)])
-    _order(asdict(invitation))
-    return Children([_placed(invitation)])
+        return Children([replace(rendezvous, rank=n, local_rank=n, local_ranks=ranks) for n in range(ranks)])
+    _order(asdict(rendezvous))
+    return Children([_placed(rendezvous)])
 
 
 def recall() -> None:
@@ -105,7 +105,7 @@ def take_part(command: Callable[[], int]) -> int:
         if os.environ["RANK"] != "0":
             return _follow()
     except dist.DistError as error:
-        reason = str(error).partition("\n")[0]
+        reason = first_line(error)
         raise RunError(f"Lost touch with the first machine, which holds the run ({reason}).") from None
     code = 3
     try:
@@ -126,7 +126,7 @@ def _order(order: dict[str, Any]) -> None:
     _store().set(str(next(_orders)), json.dumps(order))
 
 
-def _placed(invitation: Invitation) -> Invitation:
+def _placed(rendezvous: Rendezvous) -> Rendezvous:
     names = {
         "rank": "RANK",
         "node": "GROUP_RANK",
@@ -134,7 +134,7 @@ def _placed(invitation: Invitation) -> Invitation:
         "local_ranks": "LOCAL_WORLD_SIZE",
     }
     place: dict[str, Any] = {field: int(os.environ[name]) for field, name in names.items()}
-    return replace(invitation, **place)
+    return replace(rendezvous, **place)
 
 
 def _follow() -> int:
@@ -148,6 +148,6 @@ def _follow() -> int:
             children.end()
             if "exit" in order:
                 return order["exit"]
-            children = Children([_placed(Invitation(**order))] if order else [])
+            children = Children([_placed(Rendezvous(**order))] if order else [])
     finally:
         children.end()

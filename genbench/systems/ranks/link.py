@@ -17,7 +17,7 @@ from genbench import threads
 Message = dict[str, Any]
 
 LENGTH = struct.Struct("!I")
-MOST_JSON_BYTES = 64_000_000
+MAX_JSON_BYTES = 64_000_000
 BEAT_S = 2
 
 
@@ -43,7 +43,7 @@ class Link:
     def receive(self) -> tuple[Message, list[np.ndarray]]:
         """The next message, which may be a "beat". Raises OSError when the other end is gone or silent."""
         (length,) = LENGTH.unpack(self._read((LENGTH.size,), "uint8").data)
-        if length > MOST_JSON_BYTES:
+        if length > MAX_JSON_BYTES:
             raise ConnectionError("it does not speak genbench's protocol")
         message = json.loads(self._read((length,), "uint8").tobytes())
         return message, [self._read(shape, dtype) for shape, dtype in message.pop("arrays")]

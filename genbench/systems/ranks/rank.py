@@ -1,4 +1,4 @@
-"""The program of one rank. It reads its invitation from standard input, and does what the leader asks."""
+"""The program of one rank. It reads its rendezvous from standard input, and does what the leader asks."""
 
 import json
 import logging
@@ -17,27 +17,27 @@ from typing import Any, NoReturn
 import numpy as np
 
 from genbench import threads
-from genbench.errors import GenbenchError
-from genbench.systems.ranks import scoring as judging
-from genbench.systems.ranks.launch import Invitation
+from genbench.errors import EngineError, GenbenchError, first_line
+from genbench.systems.ranks import scoring
+from genbench.systems.ranks.launch import Rendezvous
 from genbench.systems.ranks.link import Link, Message, silence_s
 from genbench.systems.ranks.replica import Member
 
 
 def main() -> None:
-    invitation = Invitation(**json.loads(sys.stdin.readline()))
+    rendezvous = Rendezvous(**json.loads(sys.stdin.readline()))
     threads.start(_end_with_parent)
-    if invitation.local_rank == 0:
+    if rendezvous.local_rank == 0:
         logging.basicConfig(format=f"{platform.node()}: %(message)s")
         logging.getLogger("genbench").setLevel(logging.INFO)
     try:
-        link = Link(socket.create_connection((invitation.host, invitation.port), silence_s()))
+        link = Link(socket.create_connection((rendezvous.host, rendezvous.port), silence_s()))
     except OSError as error:
-        sys.exit(f"Rank {invitation.rank} cannot reach port {invitation.port} of {invitation.host}: {error}.")
+        sys.exit(f"Rank {rendezvous.rank} cannot reach port {rendezvous.port} of {rendezvous.host}: {error}.")
     link.send(
-        "hello", token=invitation.token, rank=invitation.rank, node=invitation.node, host=platform.node()
+        "hello", token=rendezvous.token, rank=rendezvous.rank, node=rendezvous.node, host=platform.node()
     )
-    member = Member(link, invitation)
+    member = Member(link, rendezvous)
     inbox: SimpleQueue[tuple[Message, list[np.ndarray]]] = SimpleQueue()
     with suppress(OSError):  # this thread only listens, so it notices a lost leader even if the work is stuck
         while True:
@@ -47,7 +47,7 @@ def main() -> None:
                     threads.start(partial(_reported, link, member.serve, message, arrays))
                 case "judge":
                     files = iter(inbox.get, None)
-                    threads.start(partial(_reported, link, judging.serve, link, invitation, message, files))
+                    threads.start(partial(_reported, link, scoring.serve, link, rendezvous, message, files))
                 case "file" | "measure":
                     inbox.put(received)
                 case _:
@@ -59,12 +59,13 @@ def _reported(link: Link, function: Callable[..., None], *arguments: Any) -> Non
     """On an error the leader ends the run, and with it this process."""
     try:
         function(*arguments)
-    except GenbenchError as error:
-        link.send("error", explained=True, text=str(error))
     except BaseException as error:
-        first_line = str(error).strip().partition("\n")[0]
+        explained = isinstance(error, GenbenchError)
         link.send(
-            "error", explained=False, text=f"{type(error).__name__}: {first_line}\n{traceback.format_exc()}"
+            "error",
+            explained=explained,
+            text=str(error) if explained else f"{type(error).__name__}: {first_line(error)}",
+            traceback=traceback.format_exc() if isinstance(error, EngineError) or not explained else None,
         )
 
 

@@ -20,10 +20,11 @@ import torch.distributed as dist
 
 from genbench import energy, machine
 from genbench.errors import RunError
-from genbench.models.base import Engine, Output, Placement, Request, Workload
+from genbench.models.base import Engine, Family, Output, Placement, Request
+from genbench.models.user import UserModel, from_name
 from genbench.records import Sample, Settings
 from genbench.systems import local
-from genbench.systems.ranks.launch import Invitation
+from genbench.systems.ranks.launch import Rendezvous
 from genbench.systems.ranks.link import Link, Message
 
 # One rank may download the weights while the others wait. Finding a dead or hung one is the leader's job.
@@ -31,7 +32,7 @@ GROUP_TIMEOUT = timedelta(hours=12)
 
 
 class Member:
-    def __init__(self, link: Link, place: Invitation) -> None:
+    def __init__(self, link: Link, place: Rendezvous) -> None:
         self.link, self.place = link, place
         self._changed = threading.Condition()
         self._batches: deque[dict[Request, int]] = deque()
@@ -75,14 +76,20 @@ class Member:
         if latent:
             latent[0].tofile(copy := Path(place.scratch, f"{place.rank}-{Path(settings.latent or '').name}"))
             own["latent"] = str(copy)
-        workload: Workload = resolve_name(order["workload"])(settings.model_copy(update=own))
-        workload.check()
-        records = workload.prepare()
+        settings = settings.model_copy(update=own)
+        # The leader was given this engine by its user, and not by a run folder.
+        family: Family = (
+            UserModel(settings, from_name(settings.engine))
+            if settings.user_engine
+            else resolve_name(order["family"])(settings)
+        )
+        family.check()
+        records = family.prepare()
         check_same(
             "sha256 of the", order["assets"], {name: record.sha256 for name, record in records.items()}
         )
         group = self._join(settings.ranks) if settings.ranks > 1 else None
-        engine, startup = local.load(workload, Placement(self.device, group))
+        engine, startup = local.load(family, Placement(self.device, group))
         described = machine.describe().model_dump() if first else None
         self.link.send("answer", startup=startup.model_dump(), machine=described)
         return engine
@@ -115,7 +122,7 @@ class Member:
             with self._changed:
                 self._changed.wait_for(lambda: self._batches)
             for request, output in engine.run(self._take):
-                self._deliver(self._keys.pop(request), output)
+                self._deliver(self._keys.pop(request), output.resolved())
                 del output  # a video is too large to hold while the next is made
             self._ask(0)
 

@@ -4,16 +4,14 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from pkgutil import resolve_name
 
 import numpy as np
 
-from genbench import machine
-from genbench import models as workloads
-from genbench.errors import BrokenOutput, RunError
+from genbench import machine, tasks
+from genbench.errors import BrokenOutput, RunError, first_line
 from genbench.records import AssetRecord, Judging, Measurement, Sample, Settings
-from genbench.systems.ranks.group import Crew, Peer
-from genbench.systems.ranks.launch import Invitation
+from genbench.systems.ranks.group import Peer, RankGroup
+from genbench.systems.ranks.launch import Rendezvous
 from genbench.systems.ranks.link import Link, Message
 from genbench.systems.ranks.replica import check_same
 
@@ -57,19 +55,18 @@ def borrowed(
     samples: Sequence[Sample],
     assets: Mapping[str, AssetRecord],
 ) -> Iterator[dict[str, RemoteChecker]]:
-    """A copy of the workload's checker number `place` on each other machine's devices, if there are any."""
+    """A copy of the task's checker number `place` on each other machine's devices, if there are any."""
     launched = machine.torchrun()
-    if not launched or not machine.several_machines() or settings.workload == "speech":
+    if not launched or not machine.several_machines() or tasks.create(settings).media_type == "text":
         yield {}
         return
-    crew = Crew()
+    group = RankGroup()
     try:
-        crew.gather(launched.processes)
-        copies = {str(peer): RemoteChecker(peer) for peer in crew.peers if peer.node}
+        group.gather(launched.processes)
+        copies = {str(peer): RemoteChecker(peer) for peer in group.peers if peer.node}
         for copy in copies.values():
             copy.peer.link.send(
                 "judge",
-                workload=workloads.WORKLOADS[settings.workload],
                 settings=settings.model_dump(),
                 judging=judging.model_dump(),
                 place=place,
@@ -81,22 +78,22 @@ def borrowed(
             try:
                 copy.answer()
             except (RunError, RuntimeError) as error:
-                log.warning("Scoring without one device. %s", str(error).partition("\n")[0])
+                log.warning("Scoring without one device. %s", first_line(error))
                 del copies[name]
         yield copies
     finally:
-        crew.dismiss()
+        group.dismiss()
 
 
 def serve(
-    link: Link, invitation: Invitation, order: Message, inbox: Iterator[tuple[Message, list[np.ndarray]]]
+    link: Link, rendezvous: Rendezvous, order: Message, inbox: Iterator[tuple[Message, list[np.ndarray]]]
 ) -> None:
     """A rank's end."""
     settings = Settings(**order["settings"])
     check_same("version of", order["libraries"], machine.libraries())
-    device = machine.rank_devices(settings.device, invitation.local_ranks)[invitation.local_rank]
+    device = machine.rank_devices(settings.device, rendezvous.local_ranks)[rendezvous.local_rank]
     machine.use_threads(settings.threads)
-    checker = resolve_name(order["workload"])(settings).checkers(Judging(**order["judging"]))[order["place"]]
+    checker = tasks.create(settings).checkers(Judging(**order["judging"]))[order["place"]]
     records = checker.prepare([Sample(**sample) for sample in order["samples"]])
     check_same("sha256 of the", order["assets"], {name: record.sha256 for name, record in records.items()})
     link.send("answer")
@@ -104,7 +101,7 @@ def serve(
     for message, arrays in inbox:
         if message["kind"] == "measure":
             break
-        arrays[0].tofile(path := Path(invitation.scratch, Path(message["name"]).name))
+        arrays[0].tofile(path := Path(rendezvous.scratch, Path(message["name"]).name))
         outputs.append((Sample(**message["sample"]), path))
         link.send("answer")
     for index, found in checker.measure(outputs, device):

@@ -12,18 +12,17 @@ from pathlib import Path
 
 import numpy as np
 
-from genbench import machine, threads
-from genbench import models as workloads
+from genbench import machine, models, threads
 from genbench.errors import RunError
-from genbench.models.base import Output, Workload
+from genbench.models.base import Family, Output
 from genbench.records import Startup, Usage, Work
 from genbench.systems.base import Job
 from genbench.systems.ranks import totals
-from genbench.systems.ranks.group import Crew, Peer
+from genbench.systems.ranks.group import Peer, RankGroup
 from genbench.systems.ranks.link import Message
 
 # The run's own timeout sees only that no replica finishes anything. These find one that hangs while others work.
-LEAST_PATIENCE_S = 600
+MIN_PATIENCE_S = 600
 PATIENCE = 10  # times the longest that it has taken before
 
 
@@ -37,15 +36,15 @@ class _Replica:
 
     def check(self) -> None:
         waited_s = time.monotonic() - self.last_sign
-        if self.jobs and self.longest_s and waited_s > max(LEAST_PATIENCE_S, PATIENCE * self.longest_s):
+        if self.jobs and self.longest_s and waited_s > max(MIN_PATIENCE_S, PATIENCE * self.longest_s):
             raise RunError(f"{self.peers[0]} has finished nothing in {waited_s:.0f} s. Check its devices.")
 
 
 class RankSystem:
-    def __init__(self, workload: Workload) -> None:
-        self.workload = workload
-        self.capacity = workload.settings.workers * workload.settings.batch_size
-        self._crew = Crew()
+    def __init__(self, family: Family) -> None:
+        self.family = family
+        self.capacity = family.settings.workers * family.settings.batch_size
+        self._group = RankGroup()
         self._lock = threading.Lock()
         self._replicas: list[_Replica] = []
         self._waiting: deque[Job] = deque()
@@ -54,10 +53,10 @@ class RankSystem:
         self._failure: BaseException | None = None
 
     def start(self) -> Startup:
-        settings = self.workload.settings
+        settings = self.family.settings
         machine.check_processes(settings.device, settings.workers * settings.ranks)
-        self._crew.gather(settings.workers * settings.ranks)
-        peers = self._crew.peers
+        self._group.gather(settings.workers * settings.ranks)
+        peers = self._group.peers
         for first in range(0, len(peers), settings.ranks):
             replica = _Replica(peers[first : first + settings.ranks], wants=settings.batch_size)
             self._replicas.append(replica)
@@ -67,10 +66,10 @@ class RankSystem:
         reports = self._ask_all(
             "load",
             [np.fromfile(latent, np.uint8)] if latent.is_file() else [],
-            workload=workloads.WORKLOADS[settings.workload],
+            family=models.FAMILIES[settings.family],
             settings=settings.model_dump(),
             libraries=machine.libraries(),
-            assets={name: record.sha256 for name, record in self.workload.prepare().items()},
+            assets={name: record.sha256 for name, record in self.family.prepare().items()},
         )
         return totals.startup(peers, reports)
 
@@ -86,7 +85,7 @@ class RankSystem:
 
     def end_timing(self) -> Usage:
         usages = [Usage(**answer["usage"]) for answer in self._ask_all("end")]
-        return totals.usage(self._crew.peers, usages)
+        return totals.usage(self._group.peers, usages)
 
     def close(self) -> None:
         with self._lock:
@@ -94,15 +93,15 @@ class RankSystem:
             self._waiting.clear()
             for replica in self._replicas:
                 replica.jobs.clear()
-        self._crew.dismiss()
+        self._group.dismiss()
 
     def _ask_all(self, kind: str, arrays: Sequence[np.ndarray] = (), **fields: object) -> list[Message]:
         def watch() -> None:
             if self._failure:
                 raise self._failure
 
-        self._answers = {peer.rank: Future() for peer in self._crew.peers}
-        for peer in self._crew.peers:
+        self._answers = {peer.rank: Future() for peer in self._group.peers}
+        for peer in self._group.peers:
             peer.link.send(kind, arrays, **fields)
         return threads.finish(list(self._answers.values()), watch)
 

@@ -10,14 +10,13 @@ from diffusers.models import attention_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from genbench import models as workloads
-from genbench import profiles, seeded
+from genbench import models, profiles, seeded
 from genbench.errors import InputError
 from genbench.metrics.fidelity import psnr_db
 from genbench.models import architectures
 from genbench.models.base import Placement, Request
 from genbench.models.diffusion.fast import choice, cpu_attention, devices, fp8, rewrite
-from genbench.options import VideoOptions
+from genbench.options import Options
 from genbench.records import Sample
 from genbench.run import resolve
 
@@ -30,13 +29,13 @@ SAME_DB = 65  # fp32 rounding moves a few pixels by one level
 
 
 def settings(name, profile="mini", device="cpu", offload="none", **given):
-    options = VideoOptions(**{"engine": "fast", "steps": 3, "scenario": "offline", "batch_size": 2} | given)
+    options = Options(**{"engine": "fast", "steps": 3, "scenario": "offline", "batch_size": 2} | given)
     found = resolve.settings(profiles.load(name, profile), options, device)
     return found.model_copy(update={"offload": offload})
 
 
 def load(name, **given):
-    workload = workloads.create(settings(name, **given))
+    workload = models.create(settings(name, **given))
     workload.check()
     return workload.load(Placement(CPU))
 
@@ -248,7 +247,7 @@ def test_a_compiler_that_fails_is_left_out_unless_it_was_asked_for(quick_compile
 )
 def test_what_is_asked_for_and_unavailable_is_refused_before_loading(name, given, words):
     with pytest.raises(InputError, match=words):
-        workloads.create(settings(name, **given)).check()
+        models.create(settings(name, **given)).check()
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from genbench.inputs import datasets
 from genbench.metrics.wer import WerChecker
 from genbench.models.base import Placement, Request
 from genbench.models.whisper import network as whisper_model
-from genbench.models.whisper.family import Speech, windows
+from genbench.models.whisper.family import Whisper, windows
 from genbench.models.whisper.fast import choices, int8, network
 from genbench.models.whisper.fast.engine import FastWhisper, _warmed
 from genbench.records import Generation, Settings
@@ -34,17 +34,22 @@ needs_int8 = pytest.mark.skipif(bool(int8.unavailable(CPU)), reason="int8 needs 
 def settings(engine="fast", language="en", max_tokens=200, suppress=False, **more):
     generation = Generation(language=language, max_tokens=max_tokens, suppress_non_speech=suppress)
     return Settings(
-        workload="speech", model="openai/whisper-tiny", engine=engine, generation=generation, **more
+        workload="speech",
+        family="whisper",
+        model="openai/whisper-tiny",
+        engine=engine,
+        generation=generation,
+        **more,
     )
 
 
 @cache
 def model():
-    return Speech(settings()).model
+    return Whisper(settings()).model
 
 
 def load(*arguments, **more):
-    workload = Speech(settings(*arguments, **more))
+    workload = Whisper(settings(*arguments, **more))
     workload.model = model()
     return workload.load(Placement(CPU))
 
@@ -73,7 +78,7 @@ def errors(expected, outputs):
 @pytest.fixture(scope="module")
 def clips():
     """One of two sentences, then three of a word or two."""
-    workload = Speech(settings())
+    workload = Whisper(settings())
     first, *others = (workload.request(sample) for sample in datasets.load("mini-speech").samples[:5])
     long = Request(first.sample, (np.concatenate([first.audio[0], others.pop().audio[0]]),))
     return [long, *(Request(other.sample, (other.audio[0][:SECOND],)) for other in others)]
@@ -245,7 +250,7 @@ def test_what_each_accelerator_gets(monkeypatch, device, active):
 )
 def test_what_cannot_be_done_is_an_error(device, options, message):
     with pytest.raises(InputError, match=message):
-        Speech(settings(device=device, **options)).check()
+        Whisper(settings(device=device, **options)).check()
 
 
 def test_without_a_compiler_it_runs_and_says_so(plain_profile, tmp_path):
@@ -254,7 +259,7 @@ def test_without_a_compiler_it_runs_and_says_so(plain_profile, tmp_path):
     printed = subprocess.check_output(command, env=os.environ | {"CXX": "no-such-compiler"}, text=True)
     assert "compile (there is no C++ compiler)" in " ".join(printed.split())
     with inductor.patch({"cpp.cxx": ("no-such-compiler",)}), pytest.raises(InputError, match="no C"):
-        Speech(settings(optimisations={"compile": True})).check()
+        Whisper(settings(optimisations={"compile": True})).check()
 
 
 def test_a_compiler_that_fails_is_reported_and_is_an_error_if_it_was_asked_for(monkeypatch):

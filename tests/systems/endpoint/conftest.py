@@ -7,9 +7,8 @@ import pytest
 import soundfile
 import uvicorn
 
-from genbench import models as workloads
-from genbench import profiles, systems
-from genbench.options import VideoOptions
+from genbench import models, profiles, systems
+from genbench.options import Options
 from genbench.run import plan, resolve
 from genbench.serve import server
 from tests import doubles
@@ -62,9 +61,7 @@ def serve(stack):
     """genbench's own server on the mini profile, with whichever engines the workload table names."""
 
     def start(*names, key=None, queue=16, upload_bytes=1 << 20, **options):
-        loads = [
-            plan.for_serving(name, VideoOptions(profile="mini", device="cpu", **options)) for name in names
-        ]
+        loads = [plan.for_serving(name, Options(profile="mini", device="cpu", **options)) for name in names]
         return stack.enter_context(
             running(stack.enter_context(server.loaded(loads, key, queue, upload_bytes)))
         )
@@ -75,7 +72,7 @@ def serve(stack):
 @pytest.fixture
 def serve_doubles(serve, monkeypatch):
     for name, path in doubles.TABLE.items():
-        monkeypatch.setitem(workloads.WORKLOADS, name, path)
+        monkeypatch.setitem(models.FAMILIES, name, path)
 
     def start(*names, behaviour=None, **options):
         monkeypatch.setenv("DOUBLE", json.dumps(behaviour or {}, default=str))
@@ -89,8 +86,8 @@ def connect(stack):
     """A started endpoint system, on the mini profile."""
 
     def start(name, url, **changes):
-        settings = resolve.settings(profiles.load(name, "mini"), VideoOptions(), "cpu")
-        workload = workloads.create(settings.model_copy(update={"endpoint": url, "poll_s": 0.01} | changes))
+        settings = resolve.settings(profiles.load(name, "mini"), Options(), "cpu")
+        workload = models.create(settings.model_copy(update={"endpoint": url, "poll_s": 0.01} | changes))
         system = stack.enter_context(closing(systems.create(workload)))
         system.start()
         return system

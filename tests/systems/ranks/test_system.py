@@ -16,7 +16,7 @@ from genbench import machine
 from genbench.errors import InputError
 from genbench.records import Accelerator, Energy, Usage
 from genbench.systems.ranks import system, totals
-from genbench.systems.ranks.group import Crew, Peer
+from genbench.systems.ranks.group import Peer, RankGroup
 from genbench.systems.ranks.link import Link
 from genbench.systems.ranks.replica import check_same
 from tests import processes
@@ -50,7 +50,7 @@ def test_a_slow_replica_does_not_hold_up_the_other(double, tmp_path):
 )
 def test_one_bad_replica_ends_the_run_and_resume_finishes_it(double, monkeypatch, tmp_path, fault, words):
     monkeypatch.setenv("GENBENCH_RANK_SILENCE_S", "10" if fault == "freeze" else "120")
-    monkeypatch.setattr(system, "LEAST_PATIENCE_S", 3 if fault == "hang" else 600)
+    monkeypatch.setattr(system, "MIN_PATIENCE_S", 3 if fault == "hang" else 600)
     run = double("image", "--samples", 6, *TWO, fault=fault, odd_one=tmp_path / "bad")
     assert (run.code, run.result["verdict"]) == (3, "incomplete")
     assert words in run.result["reasons"][0]
@@ -104,7 +104,7 @@ def test_arrays_cross_a_link_whole(links):
 def test_a_process_that_was_not_invited_is_turned_away(links):
     links[0].send("hello", token="guess", rank=0, node=0, host="elsewhere")
     with pytest.raises(ConnectionError, match="not invited"):
-        Crew()._greet(links[1])
+        RankGroup()._greet(links[1])
 
 
 def test_each_process_needs_an_accelerator_of_its_own(monkeypatch):

@@ -27,7 +27,7 @@ NAMES = {
     "video": (*COMMON, "short-text", "batched-guidance", "one-timestep"),
     "image": COMMON,
 }
-LEAST_WIDTH = 256  # under this, a network's time goes on calling operators and not on their arithmetic
+MIN_WIDTH = 256  # under this, a network's time goes on calling operators and not on their arithmetic
 FEW_TOKENS = 2048  # in one batch; more than this keep a device busy
 LONG_SEQUENCE = 16_384  # tokens of one sample, beside which a prompt's 512 cost next to nothing
 
@@ -36,7 +36,7 @@ LONG_SEQUENCE = 16_384  # tokens of one sample, beside which a prompt's 512 cost
 class Traits:
     """Of the loaded model. The defaults rule nothing out, for a check before it is downloaded."""
 
-    width: int = LEAST_WIDTH
+    width: int = MIN_WIDTH
     head_width: int | None = None
     tokens: int = 0
     usual_blocks: bool = True
@@ -63,7 +63,7 @@ def choose(settings: Settings, device: torch.device, model: Traits) -> Switches:
     switches = Switches(settings, NAMES[settings.workload])
     use, video, cpu = switches.use, settings.workload == "video", device.type == "cpu"
     dtype = TORCH_DTYPES[settings.dtype]
-    small = _unless(model.width >= LEAST_WIDTH, "the model is too small to gain")
+    small = _unless(model.width >= MIN_WIDTH, "the model is too small to gain")
     many_tokens = model.tokens * settings.batch_size > FEW_TOKENS
     not_cpu = _unless(cpu, "it is for a CPU")
     offloaded = _unless(settings.offload == "none", "the weights are offloaded")

@@ -15,7 +15,7 @@ from genbench.models.diffusion.fast import packed
 
 SHIFT = -64.0  # of each query's mean score. Its largest weight then stays 1e10 times above underflow
 SCORES_AT_ONCE = 2_000_000  # for each thread; few enough to stay in the cache
-LEAST_QUERIES = 192  # at once; with fewer, reading the keys takes longer than multiplying by them
+MIN_QUERIES = 192  # at once; with fewer, reading the keys takes longer than multiplying by them
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ def _one_head(result: Tensor, query: Tensor, key: Tensor, value: Tensor) -> bool
     key = (wide - wide.mean(0)).mul_(key.shape[1] ** -0.5).to(key.dtype)  # each query's mean score is now 0
     value, shift = value.T.contiguous(), key.new_full((len(key),), SHIFT)
     most = torch.finfo(query.dtype).eps / 2  # no weight is then further than this from its exponential
-    size = max(LEAST_QUERIES, SCORES_AT_ONCE * torch.get_num_threads() // len(key))
+    size = max(MIN_QUERIES, SCORES_AT_ONCE * torch.get_num_threads() // len(key))
     if len(query) > size:  # for one use, laying them out costs more than it saves
         key, value = packed.lay_out(key), packed.lay_out(value)
     for queries, rows in zip(query.contiguous().split(size), result.split(size), strict=True):

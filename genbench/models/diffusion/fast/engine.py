@@ -13,25 +13,26 @@ from torch import Tensor
 
 from genbench.errors import InputError
 from genbench.models.base import Placement
-from genbench.models.diffusion.family import Diffusion, PipelineEngine
+from genbench.models.diffusion.engine import PipelineEngine
+from genbench.models.diffusion.family import Diffusion
 from genbench.models.diffusion.fast import choice, devices, rewrite
 
 log = logging.getLogger(__name__)
 
 REHEARSAL_STEPS = 2  # a later step's latents may be laid out otherwise than the first's
-MOST_GRAPHS = 128  # of one function: the UNet has a dozen shapes of residual block
+MAX_GRAPHS = 128  # of one function: the UNet has a dozen shapes of residual block
 
 
 class FastEngine(PipelineEngine):
-    def __init__(self, workload: Diffusion, pipeline: Any, placement: Placement) -> None:
-        settings, device = workload.settings, placement.device
-        networks = list(workload.denoisers_of(pipeline).values())
+    def __init__(self, family: Diffusion, pipeline: Any, placement: Placement) -> None:
+        settings, device = family.settings, placement.device
+        networks = list(family.denoisers_of(pipeline).values())
         per_token = pipeline.config.get("expand_timesteps", False)
-        traits = rewrite.traits(settings, networks, workload.latent.shape, per_token)
+        traits = rewrite.traits(settings, networks, family.latent.shape, per_token)
         switches = choice.choose(settings, device, traits)
         self.kernels = rewrite.denoisers(networks, settings, device, switches.active)
         rewrite.decoder(pipeline.vae, switches.active)
-        super().__init__(workload, pipeline, placement)
+        super().__init__(family, pipeline, placement)
         self.optimisations, self.left_out = switches.active, switches.left_out
         self.whole_rows: Counter[str] = Counter()
         self.current: Any = None
@@ -53,15 +54,15 @@ class FastEngine(PipelineEngine):
             return
         began = self.watch.now()
         try:
-            with torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS):
-                for size in range(self.workload.settings.batch_size, 0, -1):
+            with torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS):
+                for size in range(self.family.settings.batch_size, 0, -1):
                     arguments = self.arguments([""] * size) | {"num_inference_steps": REHEARSAL_STEPS}
                     self.pipeline(**arguments, output_type="latent")
                     self._forget()
             log.info("Compiling took %.0f s, which counts as loading.", self.watch.now() - began)
         except torch._dynamo.exc.TorchDynamoException as error:
             reason = f"it fails here: {devices.first_line(error)}"
-            if self.workload.settings.optimisations.get("compile"):
+            if self.family.settings.optimisations.get("compile"):
                 raise InputError(f"--optimise compile is not available: {reason}. Leave it out.") from error
             self.kernels.compiles = False
             self.optimisations.remove("compile")

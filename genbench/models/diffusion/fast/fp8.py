@@ -11,7 +11,7 @@ from genbench.records import Settings
 
 AMD_ARCHITECTURES = ("gfx940", "gfx941", "gfx942", "gfx950")  # those that torchao accepts
 ALIGNMENT = 16  # of both sides of a weight, for the kernels
-LEAST_RANGE = 1e-12  # a row of zeros would have the scale 0, and become NaN
+MIN_RANGE = 1e-12  # a row of zeros would have the scale 0, and become NaN
 TEXT_LAYERS = ("attn2.to_k", "attn2.to_v")  # they see few tokens, once for each sample
 
 
@@ -46,7 +46,7 @@ def quantise(blocks: list[Any], device: torch.device) -> None:
     from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
     config = Float8DynamicActivationFloat8WeightConfig(
-        granularity=PerRow(), activation_value_lb=LEAST_RANGE, set_inductor_config=False
+        granularity=PerRow(), activation_value_lb=MIN_RANGE, set_inductor_config=False
     )
     if not any(_suits(module, name) for block in blocks for name, module in block.named_modules()):
         raise InputError(f"--dtype fp8 needs layers whose widths are multiples of {ALIGNMENT}. Use another.")

@@ -1,4 +1,4 @@
-"""Profiles: the TOML files beside this one, and users' own."""
+"""Profiles: the TOML files in each model family's folder, and users' own."""
 
 import tomllib
 from pathlib import Path
@@ -7,44 +7,48 @@ from typing import Any
 from pydantic import ValidationError
 
 from genbench.errors import InputError, explain
-from genbench.names import WorkloadName
+from genbench.names import TaskName
 from genbench.records import Profile
 
-SHIPPED = Path(__file__).parent
+FAMILIES = Path(__file__).parent / "models"
 PATH_KEYS = ("model", "inputs", "latent")
 
 
-def names(workload: WorkloadName) -> list[str]:
-    return sorted(path.stem for path in (SHIPPED / workload).glob("*.toml"))
+def _shipped(task: TaskName) -> dict[str, Path]:
+    return {path.stem: path for path in FAMILIES.glob(f"*/profiles/{task}/*.toml")}
 
 
-def load(workload: WorkloadName, source: str) -> Profile:
+def names(task: TaskName) -> list[str]:
+    return sorted(_shipped(task))
+
+
+def load(task: TaskName, source: str) -> Profile:
     """A shipped profile by name, or a file. A file's `base` names the shipped profile that it amends."""
-    if source in names(workload):
-        path = SHIPPED / workload / f"{source}.toml"
+    if source in names(task):
+        path = _shipped(task)[source]
     elif not (path := Path(source)).is_file():
-        choices = ", ".join(names(workload))
-        raise InputError(f"There is no {workload} profile {source!r}. Use one of {choices}, or a TOML file.")
+        choices = ", ".join(names(task))
+        raise InputError(f"There is no {task} profile {source!r}. Use one of {choices}, or a TOML file.")
     try:
         fields = tomllib.loads(path.read_text("utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, OSError) as error:
         raise InputError(f"Cannot read the profile {path}: {error}. It must be TOML, in UTF-8.") from error
-    if fields.setdefault("workload", workload) != workload:
-        raise InputError(f"{path} is a profile for {fields['workload']}. Run it with that command.")
-    if source not in names(workload):
+    if fields.setdefault("workload", task) != task:
+        raise InputError(f"{path} is a profile for {fields['task']}. Run it with that command.")
+    if source not in names(task):
         for key in PATH_KEYS:
             if isinstance(value := fields.get(key), str) and (path.parent / value).exists():
                 fields[key] = str((path.parent / value).resolve())
     if (base := fields.pop("base", None)) is not None:
-        if base not in names(workload):
-            raise InputError(f"{path}: base must be one of {', '.join(names(workload))}, not {base!r}.")
-        fields = _amend(load(workload, base).model_dump(), fields)
+        if base not in names(task):
+            raise InputError(f"{path}: base must be one of {', '.join(names(task))}, not {base!r}.")
+        fields = _amend(load(task, base).model_dump(), fields)
+    elif "family" not in fields:
+        fields["family"] = load(task, "reference").family
     try:
         return Profile.model_validate(fields | {"name": path.stem})
     except ValidationError as error:
-        raise InputError(
-            f"The profile {path} is not valid: {explain(error)}. See docs/workloads.md."
-        ) from None
+        raise InputError(f"The profile {path} is not valid: {explain(error)}. See docs/tasks.md.") from None
 
 
 def _amend(base: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:

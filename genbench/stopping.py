@@ -7,14 +7,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from genbench.errors import Interrupted
+from genbench.errors import InputError, Interrupted
 
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 @contextmanager
-def stoppable(time_limit_s: float | None = None) -> Iterator[Callable[[], None]]:
-    """Yields a function that shields what follows, so that a stop cannot cut short the recording of a stop."""
+def stoppable(time_limit_s: float | None = None, own_process: bool = True) -> Iterator[Callable[[], None]]:
+    """Yields a function that shields what follows, so that a stop cannot cut short the recording of a stop.
+
+    In somebody else's process, the only signal that is caught is the one that a time limit needs.
+    """
+    if time_limit_s and threading.current_thread() is not threading.main_thread():
+        raise InputError("A time limit works only in the main thread. Leave it out, or run genbench there.")
     armed, expired, interrupts = True, False, 0
 
     def stop(number: int, frame: FrameType | None) -> None:
@@ -48,6 +53,7 @@ def stoppable(time_limit_s: float | None = None) -> Iterator[Callable[[], None]]
     caught = [
         number for number in SIGNALS if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN
     ]
+    caught = caught if own_process else [signal.SIGTERM] if time_limit_s else []
     before = {number: signal.signal(number, stop) for number in caught}
     timer = threading.Timer(time_limit_s or 0, expire)
     timer.daemon = True

@@ -8,7 +8,7 @@ from pathlib import Path
 from genbench.errors import BrokenOutput, InputError
 from genbench.metrics.vbench import tallies
 from genbench.metrics.vbench.definitions import JUDGES, VARIANTS, dimensions_of
-from genbench.records import AssetRecord, Measurement, Sample, Tally
+from genbench.records import AssetRecord, Generation, Judging, Measurement, Sample, Tally
 
 # Modules that offer prepare(dimensions, judges, variant) and measure(outputs, judges, variant, fps, device).
 SCORERS = {"native": "genbench.metrics.vbench.native", "official": "genbench.metrics.vbench.official"}
@@ -62,3 +62,7 @@ class VBenchChecker:
 def _require(name: str, known: Collection[str], kind: str) -> None:
     if name not in known:
         raise InputError(f"There is no {kind} named {name!r}. Choose from: {', '.join(known)}.")
+
+
+def checker(generation: Generation, judging: Judging) -> VBenchChecker:
+    return VBenchChecker(judging.judges, judging.variant, judging.scorer, fps=generation.fps or 0)

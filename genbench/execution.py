@@ -1,0 +1,71 @@
+"""Carries out a run from its options to its report. The command line and the Python API both come through here."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from genbench import derive
+from genbench.names import TaskName
+from genbench.options import Options
+from genbench.result import Result
+from genbench.run import resolve
+from genbench.stopping import stoppable
+from genbench.store import RunFolder, check_unused
+
+if TYPE_CHECKING:
+    from genbench.models.user import UserCode
+
+log = logging.getLogger(__name__)
+
+EXIT_CODES = {"pass": 0, "ungated": 0, "fail": 1, "incomplete": 3}
+
+
+@dataclass(frozen=True)
+class Ended:
+    folder: RunFolder
+    result: Result
+    exit_code: int
+
+
+def run(
+    task: TaskName, options: Options, command: str, code: "UserCode | None" = None, own_process: bool = True
+) -> Ended:
+    resolve.check_options(task, options)  # before torch is imported, so that a mistake is reported at once
+    if options.output:
+        check_unused(options.output)
+    with stoppable(options.time_limit, own_process) as shield:
+        from genbench.run import phases, plan
+
+        made = plan.make(task, options, command, code)
+        folder = RunFolder(made.path, made.run)
+        with folder.writing():
+            folder.begin()
+            return conclude(
+                folder, partial(phases.execute, folder, made.family, options.sample_timeout), shield
+            )
+
+
+def resume(folder: RunFolder, options: Options) -> Ended:
+    with stoppable(options.time_limit) as shield, folder.writing():
+        from genbench.run import phases, plan, resume
+
+        family = resume.prepare(folder, plan.user_code(options))
+        return conclude(folder, partial(phases.execute, folder, family, options.sample_timeout), shield)
+
+
+def conclude(folder: RunFolder, work: Callable[[], None], shield: Callable[[], None]) -> Ended:
+    """Do the work on a locked folder, then write its result however the work ended."""
+    from genbench.report import run_page
+    from genbench.run import phases
+
+    stop_code = phases.attempt(folder, work, shield)
+    result = derive.result(folder)
+    try:
+        folder.save("result.json", result)
+        run_page.write(folder, result)
+    except OSError as error:
+        log.warning("Cannot write the result: %s. Free some space, then run `genbench resume`.", error)
+        return Ended(folder, result, stop_code or 3)
+    return Ended(folder, result, stop_code or EXIT_CODES[result.verdict])

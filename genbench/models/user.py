@@ -1,0 +1,189 @@
+"""A user's own engine: a function that loads a model, and returns the function to time."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial, reduce
+from pathlib import Path
+from typing import Any
+
+from genbench import assets
+from genbench.errors import BrokenOutput, EngineError, InputError, first_line
+from genbench.models.base import (
+    BatchEngine,
+    Engine,
+    Family,
+    Output,
+    Placement,
+    Request,
+    Stopwatch,
+)
+from genbench.plugin import EngineRequest, EngineSettings
+from genbench.records import AssetRecord, Settings
+from genbench.tasks.base import Task
+
+
+@dataclass(frozen=True)
+class UserCode:
+    name: str  # FILE.py:NAME or package.module:NAME
+    load: Callable[[EngineSettings], Any]
+    sha256: str  # of its source file
+    importable: bool = True  # whether another process can find it by that name
+
+
+def from_name(name: str) -> UserCode:
+    """Import what --engine names, or raise InputError with the user's own traceback."""
+    source, _, attribute = name.rpartition(":")
+    path = Path(source).expanduser() if source.endswith(".py") else None
+    if path and not path.is_file():
+        raise InputError(f"--engine {name}: there is no file {source}. Check its path.")
+    # As under `python FILE.py` and `python -m MODULE`, it can import its neighbours.
+    if (home := str(path.resolve().parent if path else Path.cwd())) not in sys.path:
+        sys.path.insert(0, home)
+    try:
+        module = _run_file(path.resolve()) if path else importlib.import_module(source)
+        load = reduce(getattr, attribute.split("."), module)
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"Cannot import --engine {name}. Mend this error:\n{_own_traceback(error)}"
+        ) from error
+    if not callable(load):
+        raise InputError(f"--engine {name} is not a function. Name the one that takes the settings.")
+    return UserCode(f"{path.resolve()}:{attribute}" if path else name, load, _source_sha256(module))
+
+
+def from_function(load: Callable[[EngineSettings], Any]) -> UserCode:
+    """Describe a function that was passed to `genbench.benchmark`."""
+    module, attribute = inspect.getmodule(load), getattr(load, "__qualname__", type(load).__name__)
+    # A script or a notebook would run from its top if another process imported it.
+    named = module is not None and module.__name__ != "__main__" and getattr(module, attribute, None) is load
+    return UserCode(
+        f"{module.__name__ if module else '__main__'}:{attribute}", load, _source_sha256(load), named
+    )
+
+
+def _run_file(path: Path) -> Any:
+    """Under a name of its own, so that a file called whisper.py does not replace that library."""
+    name = f"genbench_engine_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    # Not through the loader, whose cached bytecode can be older than the source that is hashed.
+    exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
+    return module
+
+
+def _source_sha256(code: Any) -> str:
+    """The hash of the file that defines it, or of its own source where that is a notebook's cell."""
+    code = inspect.unwrap(code.func if isinstance(code, partial) else code)
+    code = code if inspect.ismodule(code) or inspect.isroutine(code) or inspect.isclass(code) else type(code)
+    try:
+        path = Path(inspect.getfile(code))
+        return (
+            assets.digest(path)
+            if path.is_file()
+            else hashlib.sha256(inspect.getsource(code).encode()).hexdigest()
+        )
+    except (OSError, TypeError):
+        return "unknown"
+
+
+def _own_traceback(error: BaseException) -> str:
+    """The traceback without the frames of genbench and of Python's importer."""
+    trace = traceback.TracebackException.from_exception(error)
+    hidden = (__file__, "<frozen importlib", str(Path(importlib.__file__).parent))
+    trace.stack[:] = [frame for frame in trace.stack if not frame.filename.startswith(hidden)]
+    return "".join(trace.format()).rstrip()
+
+
+class UserModel(Family):
+    """Stands where a family would. genbench fetches no weights for it."""
+
+    def __init__(self, settings: Settings, code: UserCode) -> None:
+        super().__init__(settings.model_copy(update={"engine": code.name}))
+        self.code = code
+
+    def check(self) -> None:
+        if self.settings.workers > 1 and not self.code.importable:
+            raise InputError(
+                f"Other processes cannot import {self.code.name}. For several workers, define it at the top level "
+                "of a module, or pass engine='FILE.py:NAME'."
+            )
+
+    def prepare(self) -> dict[str, AssetRecord]:
+        return {"engine": AssetRecord(sha256=self.code.sha256, pinned=False)}
+
+    def load(self, placement: Placement) -> Engine:
+        generation = self.generation.model_dump(include=set(EngineSettings.__dataclass_fields__))
+        settings = EngineSettings(
+            model=self.settings.model,
+            device=str(placement.device),
+            dtype=self.settings.dtype,
+            batch_size=self.settings.batch_size,
+            **generation,
+        )
+        generate = _call(partial(self.code.load, settings), "while loading")
+        if not callable(generate):
+            raise EngineError(
+                f"{self.code.name} returned {type(generate).__name__}. It must return the function that takes requests."
+            )
+        return UserEngine(generate, self.task, self.settings.seed, Stopwatch(placement.device))
+
+
+def _call(function: Callable[[], Any], when: str) -> Any:
+    try:
+        return function()
+    except (Exception, SystemExit) as error:
+        raise EngineError(f"The engine raised {type(error).__name__} {when}: {first_line(error)}") from error
+
+
+class UserEngine(BatchEngine):
+    def __init__(
+        self, function: Callable[[list[EngineRequest]], Any], task: Task, seed: int, watch: Stopwatch
+    ) -> None:
+        super().__init__()
+        self.function, self.task, self.seed, self.watch = function, task, seed, watch
+
+    def generate(self, batch: Sequence[Request]) -> list[Output]:
+        indices = [str(request.sample.index) for request in batch if request.sample.index >= 0]
+        when = f"on sample{'s' * (len(indices) > 1)} {', '.join(indices)}" if indices else "in the warm-up"
+        outputs = _call(partial(self._outputs, [self._request(request) for request in batch]), when)
+        self.watch.now()  # the clock is read only once the device has finished
+        return outputs
+
+    def _request(self, request: Request) -> EngineRequest:
+        sample = request.sample
+        if request.audio:  # its text is the true transcript, which an engine must never see
+            return EngineRequest(index=sample.index, audio=request.audio[0])
+        return EngineRequest(index=sample.index, prompt=sample.text, seed=self.seed)
+
+    def _outputs(self, requests: list[EngineRequest]) -> list[Output]:
+        count, returned = len(requests), self.function(requests)
+        if isinstance(returned, str | bytes | dict) or not hasattr(returned, "__iter__"):
+            return [
+                Output(None, f"is missing: the engine returned {type(returned).__name__}, not a list")
+            ] * count
+        if len(values := list(returned)) != count:
+            return [
+                Output(None, f"is missing: the engine returned {len(values)} outputs for {count} requests")
+            ] * count
+        return [self._output(value) for value in values]
+
+    def _output(self, value: object) -> Output:
+        try:
+            convert = self.task.receive(value)
+        except BrokenOutput as fault:
+            return Output(None, str(fault))
+
+        def converted() -> Output:
+            try:
+                return Output(convert())
+            except BrokenOutput as fault:
+                return Output(None, str(fault))
+
+        return Output(None, pending=cache(converted))

@@ -1,0 +1,174 @@
+"""A user's own engine, through the command line."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from genbench import assets
+from genbench.models import random_weights
+from tests import engines
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+QUICK = ("--profile", "mini", "--mode", "performance")
+
+
+@pytest.mark.parametrize(
+    ("task", "scenario"),
+    [
+        ("video", "single-stream"),
+        ("image", "offline"),
+        ("image", "multi-stream --samples-per-query 2"),
+        ("speech", "server --latency-bound 30s --target-qps 200"),
+    ],
+)
+def test_it_runs_in_each_task_and_scenario(genbench, tmp_path, task, scenario):
+    engine = engines.write(tmp_path, "print('noise on stdout')")
+    run = genbench(
+        task, *QUICK, "--engine", engine, "--samples", 4, "--json", "--scenario", *scenario.split()
+    )
+    assert (run.code, json.loads(run.out)["performance"]["samples"]) == (0, 4)
+    assert len(list((run.folder / "outputs").iterdir())) == 4
+    record = json.loads((run.folder / "run.json").read_text())
+    assert record["settings"]["engine"] == engine
+    assert record["assets"] == record["assets"] | {
+        "engine": {"sha256": assets.digest(tmp_path / "engine.py"), "pinned": False}
+    }
+    assert "model" not in record["assets"] and run.result["division"] == "open"
+
+
+def test_what_it_is_given(genbench, tmp_path):
+    speech = """
+        assert (first.prompt, first.seed, first.image, settings.width) == (None,) * 4
+        assert (first.audio.dtype, first.audio.ndim, settings.language) == (np.float32, 1, "en")
+        assert (settings.model, settings.device, settings.dtype) == ("ours", "cpu", "fp32")
+    """
+    image = """
+        assert (first.seed, first.audio, settings.frames, settings.language) == (7, None, None, None)
+        assert (settings.width, settings.steps, str(settings.torch_dtype)) == (64, 3, "torch.bfloat16")
+    """
+    for task, check, more in (
+        ("speech", speech, ""),
+        ("image", image, "--latent seed:7 --steps 3 --dtype bf16"),
+    ):
+        engine = engines.write(tmp_path, check)
+        run = genbench(task, *QUICK, "--engine", engine, "--model", "ours", "--samples", 1, *more.split())
+        assert run.code == 0, run.said
+
+
+def test_the_profiles_threshold_applies_unless_another_model_is_named(genbench, tmp_path):
+    (profile := tmp_path / "own.toml").write_text('base = "mini"\nbaseline = ""\ntarget.wer.max = 1')
+    wrong = engines.write(tmp_path, "outputs = [text + ' and more' for text in outputs]")
+    arguments = ("speech", "--profile", profile, "--samples", 2, "--engine")
+    assert genbench(*arguments, "tests.engines:load").result["verdict"] == "pass"
+    assert genbench(*arguments, wrong).result["verdict"] == "fail"
+    assert genbench(*arguments, wrong, "--model", "ours").result["verdict"] == "ungated"
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "words"),
+    [
+        ("import absent_library", "load", ("line 1", "No module named 'absent_library'")),
+        ("def load(:", "load", ("SyntaxError",)),
+        ("raise SystemExit(0)", "load", ("SystemExit",)),
+        ("load = 3", "load", ("not a function",)),
+        ("def load(settings): pass", "lode", ("no attribute 'lode'",)),
+    ],
+)
+def test_a_file_that_does_not_import_exits_2_with_its_own_traceback(genbench, tmp_path, text, name, words):
+    (tmp_path / "mine.py").write_text(text)
+    run = genbench("image", *QUICK, "--engine", f"mine.py:{name}")
+    assert (run.code, run.folder.exists()) == (2, False)
+    assert all(word in run.said for word in words) and "user.py" not in run.said
+
+
+@pytest.mark.parametrize(
+    ("task", "change", "code", "words"),
+    [
+        ("image", "outputs = []", 1, "returned 0 outputs for 1"),
+        ("image", "outputs = None", 1, "returned NoneType"),
+        ("image", "outputs = [np.zeros((64, 64, 3))]", 1, "array of float64"),
+        ("image", "outputs = [outputs[0].resize((8, 8))]", 1, "[8, 8, 3], not [64, 64, 3]"),
+        ("video", "outputs = [[outputs[0][0], outputs[0][1][:5]]]", 1, "several shapes"),
+        ("speech", "outputs = [{'text': 'x'}]", 1, "type dict"),
+        ("speech", "1 / 0", 3, "ZeroDivisionError on sample"),
+        ("speech", "sys.exit(0)", 3, "SystemExit on sample"),
+    ],
+)
+def test_a_fault_names_its_sample_and_loses_nothing(genbench, tmp_path, task, change, code, words):
+    engine = engines.write(tmp_path, f"if made == 2: {change}")
+    run = genbench(task, *QUICK, "--engine", engine, "--samples", 3, "--scenario", "single-stream")
+    third = json.loads((run.folder / "run.json").read_text())["timed"][2]
+    assert run.code == code
+    assert words in run.result["reasons"][0] and f"sample {third}" in run.result["reasons"][0]
+    assert len(list((run.folder / "outputs").iterdir())) == 2
+    assert code == 1 or "engine.py" in (run.folder / "error.log").read_text()
+
+
+def test_a_reused_buffer_and_a_generator_are_read_in_time(genbench, tmp_path):
+    change = "buffer[:] = outputs[0]\noutputs = (buffer for _ in requests)"
+    engine = engines.write(tmp_path, change, top="buffer = np.zeros((64, 64, 3), np.uint8)")
+    run = genbench(
+        "image", *QUICK, "--engine", engine, "--samples", 6, "--scenario", "offline", "--batch-size", 1
+    )
+    assert len({line["sha256"] for line in run.lines}) == 6
+
+
+def test_the_device_is_synchronised_before_the_clock_is_read(genbench, tmp_path, monkeypatch):
+    from genbench import machine
+    from genbench.drivers import loadgen
+
+    events, complete = [], loadgen._complete
+    monkeypatch.setattr(engines, "events", events, raising=False)
+    monkeypatch.setattr(machine, "synchronise", lambda device: events.append("synchronised"))
+    monkeypatch.setattr(loadgen, "_complete", lambda *given: (events.append("clock"), complete(*given))[1])
+    engine = engines.write(tmp_path, "engines.events.append('returned')")
+    genbench("image", *QUICK, "--engine", engine, "--samples", 1)
+    assert events[-3:] == ["returned", "synchronised", "clock"]
+
+
+def test_a_run_folder_never_causes_code_to_run(genbench, tmp_path):
+    top = f"open({str(tmp_path / 'imported')!r}, 'w').close()"
+    engine = engines.write(tmp_path, "assert made < 2 or not os.path.exists('broken')", top=top)
+    (tmp_path / "broken").touch()
+    run = genbench("image", "--profile", "mini", "--engine", engine, "--samples", 4)
+    assert run.code == 3 and f"--engine {engine}" in run.out
+    for name in ("broken", "imported"):
+        (tmp_path / name).unlink()
+    refused = genbench("resume", run.folder)
+    assert (refused.code, "--engine" in refused.said, (tmp_path / "imported").exists()) == (2, True, False)
+    edited = genbench("resume", run.folder, "--engine", engines.write(tmp_path, name="other"))
+    assert (edited.code, "sha256" in edited.said) == (2, True)
+    moved = shutil.move(tmp_path / "engine.py", tmp_path / "moved.py")
+    assert genbench("resume", run.folder, "--engine", f"{moved}:load").code == 0
+    shutil.move(moved, tmp_path / "engine.py")
+    (tmp_path / "imported").unlink()
+    codes = [genbench(command, run.folder).code for command in ("verify", "compare", "score", "audit")]
+    assert (codes, (tmp_path / "imported").exists()) == ([0, 0, 0, 2], False)
+
+
+@pytest.mark.slow
+def test_workers_and_sweeps(genbench, tmp_path):
+    engine = engines.write(tmp_path, "open(f'pid-{os.getpid()}', 'w').close(); time.sleep(0.05)")
+    run = genbench("speech", "--profile", "mini", "--engine", engine, "--workers", 2)
+    assert (run.result["verdict"], len(list(tmp_path.glob("pid-*")))) == ("pass", 2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+        arguments = ("--samples", 40, "--scenario", "offline", "--sweep", "batch-size=1,4", "--json")
+        swept = genbench("image", "--profile", "mini", "--engine", engine, *arguments)
+    assert [point["result"]["verdict"] for point in json.loads(swept.out)["points"]] == ["pass", "pass"]
+
+
+@pytest.mark.parametrize(("task", "architecture"), [("image", "sdxl-mini"), ("video", "wan-mini")])
+def test_the_diffusers_examples(genbench, task, architecture):
+    model, engine = random_weights.build(architecture), f"{EXAMPLES / task}.py:load"
+    run = genbench(task, *QUICK, "--engine", engine, "--model", model, "--samples", 2, "--steps", 2)
+    assert run.code == 0, run.said
+    assert len({line["sha256"] for line in run.lines}) == 2
+
+
+def test_the_speech_example(genbench):
+    arguments = ("--profile", "mini", "--mode", "accuracy", "--samples", 2)
+    run = genbench("speech", *arguments, "--engine", f"{EXAMPLES / 'speech.py'}:load")
+    assert run.result["accuracy"]["scores"]["word_accuracy"] > 50, run.said
