@@ -1,14 +1,19 @@
 """Downloads, against a server on loopback."""
 
 import hashlib
+import os
 import socket
+import subprocess
+import sys
 import threading
+from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from typing import ClassVar
 
 import pytest
 
-from genbench import assets
+from genbench import assets, progress
 from genbench.errors import InputError
 
 CONTENT = b"hello\n"
@@ -20,6 +25,8 @@ CHECKSUMS = [
 
 
 class Handler(SimpleHTTPRequestHandler):
+    tokens: ClassVar = []
+
     def do_GET(self):
         if self.path == "/moved":
             self.send_response(302)
@@ -32,6 +39,12 @@ class Handler(SimpleHTTPRequestHandler):
             self.wfile.write(CONTENT)
         else:
             super().do_GET()
+
+    def end_headers(self):
+        self.send_header("X-Repo-Commit", "0" * 40)  # what the Hub adds
+        self.send_header("ETag", '"1"')
+        self.tokens.append(self.headers["Authorization"])
+        super().end_headers()
 
     def log_message(self, *args):
         pass
@@ -102,3 +115,31 @@ def test_an_unpinned_asset_is_checked_then_held_to_its_first_use(site, empty_cac
 def test_another_tools_copy_is_used_in_place(site, tmp_path):
     (copy := tmp_path / "theirs").write_bytes(CONTENT)
     assert assets.fetch(site("absent", CHECKSUMS[0]), copies=[tmp_path / "none", copy]).path == copy
+
+
+def test_a_download_shows_its_size_and_its_progress(site, monkeypatch):
+    shown = []
+
+    @contextmanager
+    def display(label, total, unit):
+        shown.append((label, total, unit))
+        yield shown.append
+
+    monkeypatch.setattr(progress, "_display", display)
+    assets.fetch(site())
+    assert (shown[0], sum(shown[1:])) == (("Downloading file", len(CONTENT), "B"), len(CONTENT))
+
+
+def test_a_hub_address_follows_hf_endpoint_and_hf_token(site, tmp_path, empty_cache):
+    (folder := tmp_path / "site/spaces/org/name/resolve/v1/weights").mkdir(parents=True)
+    (folder / "a.pth").write_bytes(CONTENT)
+    source = "https://huggingface.co/spaces/org/name/resolve/v1/weights/a.pth"
+    script = (
+        f"from genbench import assets; assets.fetch(assets.Asset('set/b', '{source}', '', '{CHECKSUMS[0]}'))"
+    )
+    # The Hub's client reads these when it is imported.
+    settings = {"HF_ENDPOINT": site("").source.rstrip("/"), "HF_TOKEN": "made-up", "HF_HUB_OFFLINE": "0"}
+    environment = os.environ | settings | {"HF_HOME": str(tmp_path / "hub")}
+    subprocess.run([sys.executable, "-c", script], env=environment, cwd=assets.bundled(""), check=True)
+    assert (empty_cache / "set/b").read_bytes() == CONTENT
+    assert "Bearer made-up" in Handler.tokens
