@@ -45,8 +45,8 @@ SHARED_SIGNS = {"$": r"..D|MXN|ARS|CLP|COP|\$", "\xa5": "JPY|CNY|\xa5"}
 
 
 def read(path: Path) -> list[Offer]:
-    found = read_rows(path, ("system", *COLUMNS["system"]))
-    rows = [_currency_out_of_headers(row) for row in found if not cells.is_total(row)]
+    rows = read_rows(path, ("system", *COLUMNS["system"]))
+    rows = [_currency_out_of_headers(row) for row in rows if not cells.is_total(row)]
     columns = {
         name: choose_column(rows, *((one,) for one in (name, *others))) for name, others in COLUMNS.items()
     }

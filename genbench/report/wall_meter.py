@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta, timezone
+from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
@@ -30,24 +30,19 @@ ENERGY_COLUMNS = {
     for unit, scale in ENERGY_UNITS.items()
     for stem in ("", "energy", "total_energy")
 }
-LONGEST_GAP = 5  # times the log's usual interval
-FEWEST_READINGS = 3
-FEWEST_COUNTER_STEPS = 10
-MOMENT = re.compile(
-    r"(?P<date>.+?)[t, ]+(?P<h>\d{1,2}):(?P<m>\d\d)(?::(?P<s>\d\d(?:[.,]\d+)?))? ?(?P<half>[ap]m)? ?"
-    r"(?P<zone>z|utc|gmt|(?:utc|gmt)?[+-]\d\d(?::?\d\d)?)?"
-)
-MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
+MAX_GAP = 5  # times the log's usual interval
+MIN_READINGS = 3
+MIN_COUNTER_STEPS = 10
 
 
 class NotCovered(InputError):
-    """The log is sound, but does not measure this run."""
+    """The log is valid, but does not measure this run."""
 
 
 @dataclass(frozen=True)
 class Log:
     path: Path
-    clocks: list[np.ndarray]  # the readings' Unix times; two versions where 01/02 could be either date
+    clocks: list[np.ndarray]  # the readings' Unix times; read with the day first, and with the month first
     values: np.ndarray  # watts, or a running count of joules
     is_counter: bool
     is_local: bool  # its times name no zone
@@ -79,24 +74,22 @@ def read(path: Path) -> Log:
             )
         values.append((value or 0) * (units[unit.lower()] if unit else known[column]))
         moments.append(_moments(row, when))
-    orders = [order for order in (0, 1) if all(moment[0][order] is not None for moment in moments)]
-    if not rows or not orders:
-        raise InputError(
-            f"{path} has no readings, or mixes date formats. Write times as 2026-03-01T14:05:00Z."
-        )
-    clocks = [np.array([moment[0][order] for moment in moments]) for order in orders]
-    return Log(path, clocks, np.array(values), column in ENERGY_COLUMNS, any(local for _, local in moments))
+    if not rows:
+        raise InputError(f"{path} has no readings under `{column}`. Give a log that has some.")
+    clocks = [np.array([pair[order].timestamp() for pair in moments]) for order in (0, 1)]
+    is_local = any(moment.tzinfo is None for moment, _ in moments)
+    return Log(path, clocks, np.array(values), column in ENERGY_COLUMNS, is_local)
 
 
 def apply_to_all(rows: Sequence[Row], meter: Log) -> list[Row]:
     """A run that the log does not cover keeps its own figures, so long as the log covers another."""
-    found, faults, hosts = [], [], set()
+    metered, faults, hosts = [], [], set()
     for row in rows:
         try:
-            found.append(apply(row, meter))
+            metered.append(apply(row, meter))
             hosts.add(row.raw.host)
         except NotCovered as fault:
-            found.append(row)
+            metered.append(row)
             faults.append(fault)
     if not hosts:
         raise faults[0]
@@ -107,7 +100,7 @@ def apply_to_all(rows: Sequence[Row], meter: Log) -> list[Row]:
         )
     for missed in faults:
         log.warning("%s", missed)
-    return found
+    return metered
 
 
 def apply(row: Row, meter: Log) -> Row:
@@ -132,7 +125,7 @@ def apply(row: Row, meter: Log) -> Row:
 
 
 def _joules(meter: Log, start: float, end: float, name: str) -> float:
-    clock = min(meter.clocks, key=lambda times: np.abs(times - start).min())
+    clock = min(meter.clocks, key=lambda times: (np.abs(times - start).min(), np.ptp(times)))
     times, which = np.unique(clock, return_inverse=True)
     values = np.bincount(which, meter.values) / np.bincount(which)  # a clock coarser than the readings
     usual = float(np.median(np.diff(times))) if len(times) > 1 else 0
@@ -144,22 +137,22 @@ def _joules(meter: Log, start: float, end: float, name: str) -> float:
             + (", and write its time zone, as in 14:05:00+01:00." if meter.is_local else ".")
         )
     inside = times[(times > start) & (times < end)]
-    if len(inside) < FEWEST_READINGS:
+    if len(inside) < MIN_READINGS:
         raise NotCovered(
             f"{meter.path} has {len(inside)} readings in the {end - start:.3g} s for which {name} was timed, "
-            f"and {FEWEST_READINGS} are needed. Log more often, or time more samples."
+            f"and {MIN_READINGS} are needed. Log more often, or time more samples."
         )
     points = np.array([start, *inside, end])
     curve = np.interp(points, times, values)
     if meter.is_counter:
         around = values[np.searchsorted(times, start, "right") - 1 : np.searchsorted(times, end) + 1]
-        if (np.diff(around) < 0).any() or np.count_nonzero(np.diff(around)) < FEWEST_COUNTER_STEPS:
+        if (np.diff(around) < 0).any() or np.count_nonzero(np.diff(around)) < MIN_COUNTER_STEPS:
             raise NotCovered(
-                f"The energy in {meter.path} falls, or rises in fewer than {FEWEST_COUNTER_STEPS} steps, while "
+                f"The energy in {meter.path} falls, or rises in fewer than {MIN_COUNTER_STEPS} steps, while "
                 f"{name} was timed. Give a running total with more digits, or a `watts` column."
             )
         return float(curve[-1] - curve[0])
-    if (gaps := np.diff(points)).max() > LONGEST_GAP * usual:
+    if (gaps := np.diff(points)).max() > MAX_GAP * usual:
         raise NotCovered(
             f"{meter.path} has no reading for {gaps.max():.0f} s from {_stamp(points[gaps.argmax()])}, while "
             f"{name} was timed. Give a log without that gap."
@@ -173,48 +166,19 @@ def _stamp(unix_s: float) -> str:
     return datetime.fromtimestamp(unix_s, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
 
 
-def _moments(row: tables.Row, columns: list[str]) -> tuple[list[float | None], bool]:
-    """The time with the day read first and with the month read first, and whether it names no zone."""
-    parts = [cells.text(row, column).lower() for column in columns]
-    if re.fullmatch(r"\d{10}([.,]\d+)?|\d{13}", parts[-1]):
-        unix = float(parts[-1].replace(",", "."))
-        return [unix / 1000 if unix > 1e12 else unix] * 2, False
-    if moment := cells.serial_date(parts[-1]):
-        parts = [moment.isoformat(" ")]
-    written = parts[-1] if MOMENT.fullmatch(parts[-1]) else " ".join(parts)
-    found: list[float | None] = [None, None]
-    zone = None
-    if match := MOMENT.fullmatch(written):
-        zone = _zone(match["zone"] or ("utc" if any("utc" in column for column in columns) else ""))
-        hour = int(match["h"]) % 12 + 12 * (match["half"] == "pm") if match["half"] else int(match["h"])
-        seconds = float((match["s"] or "0").replace(",", "."))
-        for order, day in enumerate(_days(match["date"])):
-            try:
-                found[order] = datetime(*day, hour, int(match["m"]), tzinfo=zone).timestamp() + seconds
-            except (ValueError, OverflowError, OSError):
-                continue
-    if found == [None, None]:
+def _moments(row: tables.Row, columns: list[str]) -> list[datetime]:
+    """Return the row's time with the day read first, and with the month read first."""
+    written = cells.text(row, columns[-1])
+    if re.fullmatch(r"\d{10}([.,]\d+)?|\d{13}", written):
+        unix = float(written.replace(",", "."))
+        return [datetime.fromtimestamp(unix / 1000 if unix > 1e12 else unix, UTC)] * 2
+    if re.match(r"\d\d?:", written):  # the date has a column of its own
+        written = " ".join(cells.text(row, column) for column in columns)
+    try:
+        moments = cells.date_and_time(written)
+    except ValueError:
         raise InputError(
             f"{row.where}: {written[:40]!r} is not a date with a time. Write 2026-03-01T14:05:00Z, or Unix seconds."
-        )
-    return found, zone is None
-
-
-def _days(text: str) -> list[tuple[int, int, int]]:
-    numbers = [int(part) for part in re.findall(r"\d{1,4}", text)]
-    named = [MONTHS.index(word[:3]) + 1 for word in re.findall("[a-z]+", text) if word[:3] in MONTHS]
-    if len(numbers) + len(named) != 3 or len(named) > 1:
-        return []
-    if numbers[0] > 31:
-        return [(numbers[0], (named or numbers[1:])[0], numbers[-1])] * 2
-    year = numbers[-1] + 2000 * (numbers[-1] < 100)
-    if named:
-        return [(year, named[0], numbers[0])] * 2
-    return [(year, numbers[1], numbers[0]), (year, numbers[0], numbers[1])]
-
-
-def _zone(text: str) -> timezone | None:
-    if not (offset := re.search(r"([+-])([01]\d):?(\d\d)?", text)):
-        return UTC if text.isalpha() else None
-    span = timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0))
-    return timezone(span if offset[1] == "+" else -span)
+        ) from None
+    zone = UTC if any("utc" in column for column in columns) else None
+    return [moment.replace(tzinfo=moment.tzinfo or zone) for moment in moments]

@@ -44,6 +44,7 @@ FORMS = {
     "Timestamp;Active power [W]": lambda at: f"{stamp(at + 3600, '%d.%m.%Y %H:%M:%S+01:00')};{watts(at)},0",
     "Date,Time (UTC),W": lambda at: f"{stamp(at, '%m/%d/%Y,%I:%M:%S %p')},{watts(at)}",
     "Date,Time (UTC),Watts": lambda at: f"{stamp(at, '%d/%m/%Y,%H:%M:%S')},{watts(at)}",
+    "Time,W": lambda at: f"{stamp(at + 3600, '%d %b %Y %H:%M:%S UTC+01:00')},{watts(at)}",
     "time_utc,watts": lambda at: (
         f"{25569 + (START + at) / 86400:.9f},{watts(at)}" if at < 120 else "Total,99999"
     ),
@@ -87,6 +88,8 @@ def test_times_without_a_zone_are_local_and_the_scope_says_so(log):
         ({"line": lambda at: f"{stamp(at)},0"}, "reads 0 W"),
         ({"line": lambda at: f"{stamp(at)},5 A"}, "line 2: `watts` is '5 A'"),
         ({"line": lambda at: f"{at},500"}, "not a date with a time"),
+        ({"line": lambda at: f"{stamp(at, '%H:%M:%S')},500"}, "not a date with a time"),
+        ({"line": lambda at: f"{stamp(at, '%Y-%m-%d %H:%M:%S XYZ')},500"}, "not a date with a time"),
         ({"header": "time,volts"}, "watts"),
         ({"header": "time,wh", "line": lambda at: f"{stamp(at)},{at % 70}"}, "falls"),
         ({"header": "time,wh", "line": lambda at: f"{stamp(at)},{(at + 20) // 50}"}, "more digits"),
