@@ -128,7 +128,7 @@ def _ffmpeg_blocks(path: Path, container: av.container.InputContainer) -> Blocks
 
 
 def _frames(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
-    """Sound MP3 files hold tags and padding between or after their frames, which the decoder rejects."""
+    """Valid MP3 files hold tags and padding between or after their frames, which the decoder rejects."""
     rejected = 0
     for count, packet in enumerate(container.demux(container.streams.audio[0])):
         try:

@@ -37,7 +37,7 @@ DURATION_ROUNDING_S = 0.1  # a manifest's duration this near the end of the file
 
 @dataclass(frozen=True)
 class Part:
-    """An utterance whose audio has been decoded once, and found sound."""
+    """An utterance whose audio has been decoded once without an error."""
 
     path: Path  # holds this utterance and nothing else
     text: str | None
@@ -135,8 +135,8 @@ def _parts(utterances: Sequence[Utterance]) -> list[Part]:
     pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
     try:
         with progress.task("Checking audio", len(by_file), "files") as advance:
-            for found in pool.map(_parts_of_file, by_file.values()):
-                parts |= found
+            for of_file in pool.map(_parts_of_file, by_file.values()):
+                parts |= of_file
                 advance(1)
     finally:
         pool.shutdown(cancel_futures=True)  # the first bad file, or Ctrl-C, ends the wait

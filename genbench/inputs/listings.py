@@ -84,9 +84,9 @@ def _folder(folder: Path) -> list[Utterance]:
     sounds = [file for file in files if file.suffix.lower() in audio.SUFFIXES]
     if chapters := [file for file in files if file.name.lower().endswith(".trans.txt")]:
         # By name alone, as if the subsets were merged into one folder, which is what MLPerf does.
-        found = _librispeech(sorted(chapters, key=lambda file: _natural(file.name)), sounds)
+        utterances = _librispeech(sorted(chapters, key=lambda file: _natural(file.name)), sounds)
     elif manifests := _manifests_in(folder, files):
-        found = [utterance for path, rows in manifests.items() for utterance in _manifest(path, rows)]
+        utterances = [utterance for path, rows in manifests.items() for utterance in _manifest(path, rows)]
     elif sounds:
         return _beside(sounds, files)
     else:
@@ -94,9 +94,9 @@ def _folder(folder: Path) -> list[Utterance]:
             f"{folder} holds no audio ({', '.join(audio.SUFFIXES)}). "
             "Give the folder of the recordings, unpacked, or a manifest."
         )
-    if unlisted := sorted(set(sounds) - {utterance.path for utterance in found}):
+    if unlisted := sorted(set(sounds) - {utterance.path for utterance in utterances}):
         log.warning("Skipped %d audio file(s) that are not listed, such as %s.", len(unlisted), unlisted[0])
-    return found
+    return utterances
 
 
 def _manifests_in(folder: Path, files: Sequence[Path]) -> dict[Path, list[Row]]:
@@ -127,7 +127,7 @@ def _librispeech(chapters: Sequence[Path], files: Sequence[Path]) -> list[Uttera
     # Where a chapter was converted in place, the original FLAC wins.
     sounds = sorted(files, key=lambda file: file.suffix.lower() == ".flac")
     by_stem = {(file.parent, file.stem): file for file in sounds if file.suffix.lower() in audio.SUFFIXES}
-    found = []
+    utterances = []
     for chapter in chapters:
         for number, line in enumerate(read_text(chapter).split("\n"), 1):
             if not line.strip():
@@ -138,17 +138,17 @@ def _librispeech(chapters: Sequence[Path], files: Sequence[Path]) -> list[Uttera
                     f"{chapter}, line {number}: there is no {name}.flac beside it. "
                     "Restore the audio or delete the line."
                 )
-            found.append(Utterance(by_stem[chapter.parent, name], _transcript(" ".join(words))))
-    return found
+            utterances.append(Utterance(by_stem[chapter.parent, name], _transcript(" ".join(words))))
+    return utterances
 
 
 def _beside(sounds: Sequence[Path], files: Sequence[Path]) -> list[Utterance]:
     texts = {file.with_suffix(""): file for file in files if file.suffix.lower() == ".txt"}
-    found = []
+    utterances = []
     for sound in sounds:
         file = texts.get(sound.with_suffix("")) or texts.get(sound)  # talk.txt or talk.wav.txt
-        found.append(Utterance(sound, _transcript(read_text(file)) if file else None))
-    return found
+        utterances.append(Utterance(sound, _transcript(read_text(file)) if file else None))
+    return utterances
 
 
 def _manifest_rows(path: Path) -> list[Row]:
@@ -170,7 +170,7 @@ def _manifest(path: Path, rows: Sequence[Row]) -> list[Utterance]:
             "%s has no `text` column, only %s. Rename the transcripts' one.", path, ", ".join(rows[0].cells)
         )
     files = _locate(path.parent, rows, [_file_name(row, audio_column) for row in rows])
-    found = []
+    utterances = []
     said: dict[tuple[Path, float, float | None], str | None] = {}
     for row, file in zip(rows, files, strict=True):
         text = row.text(text_column)
@@ -187,8 +187,8 @@ def _manifest(path: Path, rows: Sequence[Row]) -> list[Utterance]:
                 f"{row.where}: {file.name} is listed again with another transcript. "
                 "Delete one row, or mark the parts with `offset` and `duration` in seconds."
             )
-        found.append(utterance)
-    return found
+        utterances.append(utterance)
+    return utterances
 
 
 def _file_name(row: Row, column: str | None) -> str:
@@ -238,12 +238,12 @@ def _locate(folder: Path, rows: Sequence[Row], names: Sequence[str]) -> list[Pat
         return _existing(base.joinpath(*path.parts[stale:]))
 
     base, stale = max(rules, key=lambda rule: sum(find(path, *rule) is not None for path in paths[:20]))
-    found = []
+    files = []
     for row, name, path in zip(rows, names, paths, strict=True):
         if (file := find(path, base, stale)) is None:
             raise InputError(
                 f"{row.where}: there is no file {name[:200]!r} (looked from {base}). "
                 "Correct the path or delete the row."
             )
-        found.append(file)
-    return found
+        files.append(file)
+    return files

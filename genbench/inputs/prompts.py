@@ -28,6 +28,7 @@ COLUMNS = (
     ("caption", "captions", "text", "texts"),
     ("description", "sentence"),
 )
+OPTIONAL_COLUMNS = ("id", "index", "group", "style", "scene", "dimensions", "seed", "negative_prompt")
 
 GROUP_DIMENSIONS = {
     "motion": ("subject_consistency", "dynamic_degree", "motion_smoothness"),
@@ -78,7 +79,7 @@ def _vbench() -> InputSet:
 
 
 def _read(path: Path, name: str, pinned: bool) -> InputSet:
-    samples = _samples(read_rows(path, [column for tier in COLUMNS for column in tier]))
+    samples = _samples(read_rows(path, [column for tier in COLUMNS for column in tier], OPTIONAL_COLUMNS))
     official = OFFICIAL_DIGESTS.get(texts_digest(samples))
     records = {"prompts": AssetRecord(sha256=assets.digest(path), pinned=pinned)}
     if official == "vbench":

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
@@ -17,6 +17,7 @@ from genbench.inputs.text import read_text, tidy
 log = logging.getLogger(__name__)
 
 MAX_ROWS = 250_000
+MAX_HEADER_CHARACTERS = 1 << 18  # with the title rows
 MAX_TITLE_ROWS = 30
 DELIMITERS = "\t,;|"
 TABLE_SUFFIXES = (".csv", ".tsv")
@@ -24,6 +25,7 @@ JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # Names that also begin the lines of a title block, as in "Description: spring campaign".
 TITLE_WORDS = {"description", "file"}
 # A string, to be kept; or else a comment or a trailing comma, which JSON forbids and people type.
+# A JSON5 parser will not do: json5 reads about 100 kB a second, and refuses comments that begin with #.
 JSON_SLIPS = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|(?://|#)[^\n]*|,(?=\s*+[\]}])')
 
 
@@ -45,34 +47,37 @@ class Row:
         return text
 
 
-def read_rows(path: Path, names: Sequence[str]) -> list[Row]:
-    """Read a file whose main column has one of `names`. Bare lines and strings go under the first name."""
+def read_rows(path: Path, names: Sequence[str], optional: Collection[str] = ()) -> list[Row]:
+    """Read a file whose main column has one of `names`. Bare lines and strings go under the first name.
+
+    The `optional` columns tell a header from a sentence that happens to hold one of the names.
+    """
     text = read_text(path)
     if text.lstrip().startswith("```"):  # copied from a chat or a README
         text = re.sub(r"(?m)^ *```\w* *$", "", text)
     if path.suffix.lower() in JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"', text):
-        rows = _json_rows(path, text, names)
+        reader = _json_rows(path, text, names)
     else:
-        rows = _delimited_rows(path, text, names)
-    found = list(islice(rows, MAX_ROWS + 1))
-    _check_count(path, len(found))
-    if not found:
+        reader = _delimited_rows(path, text, names, optional)
+    rows = list(islice(reader, MAX_ROWS + 1))
+    _check_count(path, len(rows))
+    if not rows:
         raise InputError(f"{path} is empty. Give a file with one `{names[0]}` in each row.")
-    return found
+    return rows
 
 
 def choose_column(rows: Sequence[Row], *tiers: Sequence[str]) -> str | None:
     """The column of the first tier of names that has one. Two that disagree are an error."""
     present = set().union(*(row.cells for row in rows))
     for tier in tiers:
-        if found := [name for name in tier if name in present]:
-            for row in rows if len(found) > 1 else ():
-                if any(row.cells.get(name) != row.cells.get(found[0]) for name in found):
+        if matches := [name for name in tier if name in present]:
+            for row in rows if len(matches) > 1 else ():
+                if any(row.cells.get(name) != row.cells.get(matches[0]) for name in matches):
                     raise InputError(
-                        f"{row.where}: the columns {' and '.join(f'`{name}`' for name in found)} differ, "
+                        f"{row.where}: the columns {' and '.join(f'`{name}`' for name in matches)} differ, "
                         "and either could be meant. Rename or remove all but one."
                     )
-            return found[0]
+            return matches[0]
     return None
 
 
@@ -124,12 +129,12 @@ def _json_rows(path: Path, text: str, names: Sequence[str]) -> Iterator[Row]:
 
 
 def _json_object(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+    fields: dict[str, Any] = {}
     for key, value in pairs:
-        if key in found and found[key] != value:
+        if key in fields and fields[key] != value:
             raise InputError(f"{path}: an object has the key `{key}` twice. Give each entry its own object.")
-        found[key] = value
-    return found
+        fields[key] = value
+    return fields
 
 
 def _json_entries(path: Path, value: Any, names: Sequence[str]) -> list[Any]:
@@ -162,72 +167,74 @@ def _json_entries(path: Path, value: Any, names: Sequence[str]) -> list[Any]:
 
 
 def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str], bool]]:
-    """Each non-blank record's line, its cells, and whether a quote was left open.
+    """Yield each non-blank record's line, its cells, and whether a quote was left open.
 
-    The csv module will not do: given a cell that only begins with a quotation, as Common Voice's
-    do, it drops the marks or swallows the rows that follow.
+    csv and clevercsv will not do: given a cell that only begins with a quotation, as Common Voice's
+    do, they drop the marks or swallow the rows that follow.
     """
     stop = re.escape(delimiter)
-    cell = re.compile(rf'(?:[ \xa0]*+"((?:[^"]++|"")*+)"[ \xa0]*|([^{stop}\n]*))([{stop}\n]|\Z)')
-    bare = re.compile(rf"(){{0}}([^{stop}\n]*)([{stop}\n]|\Z)")  # the same groups, but never quoted
-    position, line = 0, 1
-    while position < len(text):
-        cells: list[str] = []
-        start, open_quote, end = position, False, ""
-        while not cells or end not in ("\n", ""):
-            match = cell.match(text, position)
-            assert match
-            if delimiter == "\t" and match[1] and "\t" in match[1] and "\n" in match[1]:
-                match = bare.match(text, position)  # two stray quotes, rows apart
-                assert match
-            quoted, plain, end = match.groups()
-            cells.append((plain if quoted is None else quoted.replace('""', '"')).strip())
-            open_quote |= quoted is None and cells[-1].startswith('"') and plain.count('"') % 2 == 1
-            position = match.end()
-        if any(cells):
-            yield line, cells, open_quote and delimiter != "\t"
-        line += text.count("\n", start, position)
+    # In a TSV, quotes around both a tab and a line end are two stray ones, rows apart.
+    inside = r'(?:[^"\t]++|"")*+|(?:[^"\n]++|"")*+' if delimiter == "\t" else r'(?:[^"]++|"")*+'
+    quoted = re.compile(rf'[ \xa0]*+"(?:{inside})"[ \xa0]*(?![^{stop}\n])')
+    cell = rf"(?>{quoted.pattern}|[^{stop}\n]*)"
+    split = re.compile(rf"{stop}({cell})").findall
+    line, start = 1, 0
+    for record in re.finditer(rf"(?m)^(?![{stop} ]*+$){cell}(?:{stop}{cell})*+", text):
+        line, start = line + text.count("\n", start, record.start()), record.start()
+        written = split(delimiter + record[0]) if '"' in record[0] else record[0].split(delimiter)
+        cells = [
+            cell.strip()[1:-1].replace('""', '"') if '"' in cell and quoted.fullmatch(cell) else cell
+            for cell in written
+        ]
+        if any(cells := list(map(str.strip, cells))):
+            is_open = any(cell.count('"') % 2 for cell in written if '"' in cell and cell.lstrip()[0] == '"')
+            yield line, cells, is_open and delimiter != "\t"
 
 
-def _find_header(text: str, names: Sequence[str], delimiters: str) -> tuple[int, str, list[str]] | None:
-    """The line, delimiter and columns of the header: the first row that names the main column."""
-    found: list[tuple[bool, int, int, str, list[str]]] = []
-    for delimiter in delimiters:
-        for line, cells, _ in islice(_records(text[: 1 << 18], delimiter), MAX_TITLE_ROWS + 1):
-            columns = [column_name(cell) for cell in cells]
-            if hits := set(columns) & set(names):
-                # What may be a title, such as a lone "Prompts", yields to a better header below it.
-                lone = sum(map(bool, columns)) == 1
-                title = all(hit in TITLE_WORDS or (lone and hit.endswith("s")) for hit in hits)
-                if found and title:
-                    continue
-                found.append((title, line, -len(columns), delimiter, columns))
-                if not title:
-                    break
-    if not found:
+def _find_header(
+    text: str, names: Sequence[str], optional: Collection[str], is_table: bool
+) -> tuple[int, str, list[str]] | None:
+    """Return the line, delimiter and columns of the header: the first row that names the main column."""
+    lines = (text := text[:MAX_HEADER_CHARACTERS]).split("\n")
+    candidates = [
+        (line, delimiter, columns)
+        for delimiter in DELIMITERS
+        for line, cells, _ in islice(_records(text, delimiter), MAX_TITLE_ROWS + 1)
+        if set(columns := [column_name(cell) for cell in cells]) & set(names)
+    ]
+
+    def is_title(columns: list[str]) -> bool:
+        lone = sum(map(bool, columns)) == 1
+        return all(name in TITLE_WORDS or (lone and name.endswith("s")) for name in columns if name in names)
+
+    def is_certain(line: int, delimiter: str, columns: list[str]) -> bool:
+        """Whether the row cannot be a sentence, such as "a poster, text, red" or "prompt, wide shot"."""
+        spaced = optional and re.search("[,;] ", lines[line - 1]) and not set(columns) & set(optional)
+        return not spaced and any(name == names[0] or "_" in name for name in columns if name in names)
+
+    if not candidates:
         return None
-    _, line, _, delimiter, columns = min(found, key=lambda header: header[:3])
-    return line, delimiter, columns
+    candidates.sort(key=lambda header: (is_title(header[2]), header[0], -len(header[2])))
+    line, delimiter, columns = header = candidates[0]
+    at_top = not "".join(lines[: line - 1]).strip()
+    if sum(map(bool, columns)) == 1:  # a lone "Prompt" is a title if a wider header follows
+        wider = (other for other in candidates if sum(map(bool, other[2])) > 1 and is_certain(*other))
+        _, delimiter, columns = header = next(wider, header)
+    if is_table or (delimiter == "\t" and len(columns) > 1):
+        return header
+    return header if at_top and (len(columns) == 1 or is_certain(*header)) else None
 
 
-def _delimited_rows(path: Path, text: str, names: Sequence[str]) -> Iterator[Row]:
-    table = path.suffix.lower() in TABLE_SUFFIXES
-    header = _find_header(text, names, DELIMITERS)
-    if header and not table:
-        # Among plain lines, "a poster, text, red" is a prompt, and so is "text" below the first line.
-        line, delimiter, columns = header
-        first = not "".join(text.split("\n", line)[: line - 1]).strip()
-        strong = bool({names[0], *(name for name in names if "_" in name)} & set(columns))
-        if not ((delimiter == "\t" and len(columns) > 1) or (first and (len(columns) == 1 or strong))):
-            header = None
-    if header is None:
-        yield from _single_column(path, text, names) if table else _lines(path, text, names)
+def _delimited_rows(path: Path, text: str, names: Sequence[str], optional: Collection[str]) -> Iterator[Row]:
+    is_table = path.suffix.lower() in TABLE_SUFFIXES
+    if (header := _find_header(text, names, optional, is_table)) is None:
+        yield from _single_column(path, text, names) if is_table else _lines(path, text, names)
         return
     header_line, delimiter, columns = header
     if twice := [name for name in columns if name in names and columns.count(name) > 1]:
         raise InputError(f"{path}, line {header_line}: two columns are named `{twice[0]}`. Rename one.")
     if len(columns) == 1:
-        delimiter = "\n"  # nothing to separate, so a comma is part of the text
+        delimiter = "\0"  # nothing to separate, so a comma is part of the text
     width = max(number for number, name in enumerate(columns, 1) if name)
     for line, cells, open_quote in _records(text, delimiter):
         where = f"{path}, line {line}"
@@ -240,6 +247,8 @@ def _delimited_rows(path: Path, text: str, names: Sequence[str]) -> Iterator[Row
                 f"{where} has more cells than the header has names ({width}). "
                 f"Put double quotes around text that holds {delimiter!r}, or name every column."
             )
+        elif line == header_line + 1 and delimiter == "|" and not "".join(cells).strip("-:"):
+            continue  # the rule under a Markdown table's header
         elif line > header_line and not _repeats(cells, columns):
             yield Row(where, {name: cell for name, cell in zip(columns, cells, strict=False) if name})
 
@@ -265,8 +274,8 @@ def _single_column(path: Path, text: str, names: Sequence[str]) -> Iterator[Row]
 
 
 def _lines(path: Path, text: str, names: Sequence[str]) -> Iterator[Row]:
-    found = ((number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-    lines = list(islice(found, MAX_ROWS + 1))
+    numbered = ((number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+    lines = list(islice(numbered, MAX_ROWS + 1))
     if lines and all("\t" in line for _, line in lines):
         raise InputError(
             f"{path} has tab-separated columns but no header. Add one that names a column `{names[0]}`."

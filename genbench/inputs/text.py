@@ -1,12 +1,12 @@
-"""Text files in whatever encoding an editor or a spreadsheet saved them."""
+"""Users' text files, read within a size limit and cleaned of what editors add."""
 
-import json
 import logging
 import re
 import unicodedata
 from pathlib import Path
 
 from genbench.errors import InputError
+from genbench.text import WINDOWS_1252, detect_encoding
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def read_text(path: Path) -> str:
     text = _decode(path, data).rstrip("\0\x1a").replace("\ufeff", "")
     if "\0" in text:
         raise InputError(f"{path} is not plain text: it holds zero bytes. Save it as UTF-8 CSV or text.")
-    return unicodedata.normalize("NFC", re.sub(r"\r{0,2}\n|\r", "\n", text))
+    return unicodedata.normalize("NFC", re.sub(r"\r(?:\r?\n)?", "\n", text))
 
 
 def tidy(text: str) -> str:
@@ -41,29 +41,15 @@ def tidy(text: str) -> str:
 
 
 def _decode(path: Path, data: bytes) -> str:
-    encoding = json.detect_encoding(data)  # UTF-8, -16 or -32, with or without a mark
     try:
-        return data.decode(encoding)
+        text = data.decode(encoding := detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-    if encoding != "utf-8" or not _looks_western(data):
         raise InputError(
             f"{path}, line {line}: the encoding is not UTF-8, UTF-16 or Windows-1252 throughout. "
             "Save the file as UTF-8."
-        )
-    text = data.decode("cp1252")
-    log.warning(
-        "%s is not UTF-8, so it is read as Windows-1252. If line %d is not %r, save it as UTF-8.",
-        *(path, line, text.split("\n", line)[line - 1].strip()[:120]),
-    )
+        ) from None
+    if encoding == WINDOWS_1252:
+        example = next(line.strip() for line in text.split("\n") if not line.isascii())
+        log.warning("%s is read as Windows-1252. If %r is wrong, save it as UTF-8.", path, example[:120])
     return text
-
-
-def _looks_western(data: bytes) -> bool:
-    """Windows-1252 decodes nearly anything. Other scripts come in long runs of high bytes; accents do not."""
-    if re.search(
-        rb"[\x81\x8d\x8f\x90\x9d]|\xc3[\x80-\xbf]|\xe2\x80[\x80-\xbf]", data
-    ):  # unassigned, or UTF-8
-        return False
-    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", data.replace(b"\xa0", b" "))]
-    return 3 * sum(length for length in runs if length >= 4) <= sum(runs)

@@ -51,6 +51,11 @@ FORMS = {
     "one-column.csv": f"Prompts\n{A}\n{B}\n",
     "no-header.csv": '"A café, at dusk"\n"a sign: ""open""; in/out"\n',
     "negative.tsv": f"negative_prompt\tprompt\tcaption\nblur\t{A}\tx\nblur\t{B}\ty\n",
+    "markdown.csv": f"| id | prompt |\n|---|:-:|\n| 1 | {A} |\n| 2 | {B} |\n",
+    "markdown.md": f"| Prompt |\n| --- |\n| {A} |\n| {B} |\n",
+    "title-is-a-column-name.csv": f"Prompt\n\n{CSV}",
+    "title-is-a-column-name.txt": f"Prompt\n{CSV}",
+    "table.txt": CSV.replace("id,", "id, "),
     "strings.json": json.dumps([A, B]),
     "objects.json": json.dumps([{"Prompt": A}, {"Prompt": B, "seed": 1}], indent=2),
     "wrapped.json": json.dumps({"version": 1, "prompts": [A, B]}),
@@ -81,6 +86,12 @@ def test_lines_are_taken_as_they_are(tmp_path):
         "NA",
     ]
     assert texts(load(tmp_path, "p.txt", "\n".join(lines))) == lines
+
+
+def test_a_sentence_that_holds_a_columns_name_is_no_header(tmp_path):
+    lines = ["prompt, engineer at a desk, late evening", "a poster, text, red", "a tram, close up"]
+    assert texts(load(tmp_path, "p.txt", "\n".join(lines))) == lines
+    assert texts(load(tmp_path, "p.csv", "\n".join(["prompt", *lines]))) == lines
 
 
 def test_stray_quotes_in_a_tsv_do_not_join_rows(tmp_path):
