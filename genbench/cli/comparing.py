@@ -14,7 +14,6 @@ from genbench.cli.arguments import Json
 from genbench.errors import InputError
 
 if TYPE_CHECKING:
-    from genbench.report.comparison import Comparison
     from genbench.report.cost import Offer
     from genbench.report.rows import Row
 
@@ -60,14 +59,16 @@ def compare(
     targets = _targets(output or DEFAULT_OUTPUT, read)
 
     from genbench.cli import comparison_table
-    from genbench.report import comparison, exports, sources
+    from genbench.report import compare_page, comparison, exports, pages, sources
     from genbench.report import prices as prices_file
 
     offers = prices_file.read(prices) if prices else []
     rows = sources.read(runs, published)
     offers += _hourly_offers(price_per_hour or (), currency, rows)
     made = comparison.build(_metered(rows, wall_meter or ()), offers, daily_volume)
-    _write(made, targets)
+    makers = {".html": compare_page.render, ".csv": exports.as_csv, ".json": exports.as_json}
+    for target in targets:
+        pages.save(target, makers[target.suffix.lower()](made))
     if json:
         print(exports.as_json(made))
     screen = console.errors if json else console.output
@@ -94,45 +95,35 @@ def _targets(output: Path, read: Sequence[Path]) -> list[Path]:
     return targets
 
 
-def _write(made: "Comparison", targets: Sequence[Path]) -> None:
-    from genbench.report import compare_page, exports, pages
-
-    makers = {".html": compare_page.render, ".csv": exports.as_csv, ".json": exports.as_json}
-    for target in targets:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        suffix = target.suffix.lower()
-        # Without the mark, Excel reads a CSV in the local code page.
-        pages.save(target, makers[suffix](made), "utf-8-sig" if suffix == ".csv" else "utf-8")
-
-
 def _assigned(values: Sequence[str], flag: str, rows: "Sequence[Row]") -> "list[tuple[list[Row], str]]":
-    """Each value with the rows that it is for. A run's name may itself hold an equals sign."""
-    found, bare = [], 0
-    for value in values:
+    """Pair each value with the rows that it is for. A run's name may itself hold an equals sign."""
+    assigned, bare = [], 0
+    for value in sorted(values, key=lambda one: "=" not in one):  # so that a bare value goes only to the rest
         splits = [(value[:at], value[at + 1 :]) for at in reversed(range(len(value))) if value[at] == "="]
         named = [([row for row in rows if row.answers_to(name)], rest) for name, rest in splits]
         if match := next((pair for pair in named if pair[0]), None):
-            found.append(match)
+            assigned.append(match)
         elif splits and not Path(value).exists():
             known = "; ".join(row.name for row in rows[:6])
             raise InputError(f"{flag} {value}: no row is named {splits[0][0]!r}. Rows include: {known}.")
         else:
             bare += 1
-            own = [row for row in rows if row.kind != "published" and not any(row in one for one, _ in found)]
+            own = [
+                row for row in rows if row.kind != "published" and not any(row in one for one, _ in assigned)
+            ]
             if bare > 1 or not own:
                 raise InputError(
                     f"{flag} {value} does not say which row it is for. Write {flag} RUN={value}."
                 )
-            found.append((own, value))
-    return found
+            assigned.append((own, value))
+    return assigned
 
 
 def _hourly_offers(values: Sequence[str], currency: str, rows: "Sequence[Row]") -> "list[Offer]":
     from genbench.report import cost
 
     offers = []
-    # Named prices first, so that a bare one goes only to the rest.
-    for chosen, value in _assigned(sorted(values, key=lambda one: "=" not in one), "--price-per-hour", rows):
+    for chosen, value in _assigned(values, "--price-per-hour", rows):
         try:
             offer = cost.whole_system(float(value), currency)
         except ValueError:
@@ -145,7 +136,7 @@ def _metered(rows: "Sequence[Row]", values: Sequence[str]) -> "list[Row]":
     from genbench.report import wall_meter
 
     changed: dict[int, Row] = {}
-    for chosen, value in _assigned(sorted(values, key=lambda one: "=" not in one), "--wall-meter", rows):
+    for chosen, value in _assigned(values, "--wall-meter", rows):
         measured = wall_meter.apply_to_all(chosen, wall_meter.read(Path(value)))
         changed |= {id(row): new for row, new in zip(chosen, measured, strict=True)}
     return [changed.get(id(row), row) for row in rows]

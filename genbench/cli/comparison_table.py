@@ -7,13 +7,15 @@ from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
+from genbench import metrics
 from genbench.cli.console import plain
 from genbench.cli.summary import STYLES
-from genbench.report import buying, comparison, wording
+from genbench.report import comparison, wording
 from genbench.report.cost import money
+from genbench.report.rows import headline_scores
 
 PIPE_WIDTH = 160
-NARROWEST_NAME = 10
+MIN_NAME_WIDTH = 10
 RATIO, RESULT_ID = "Time against\nthe fastest", "MLPerf ID"
 
 
@@ -22,7 +24,7 @@ def show(made: comparison.Comparison, screen: Console) -> None:
         screen = Console(file=screen.file, width=PIPE_WIDTH)
     for table in made.tables:
         screen.print(plain(f"\n{wording.title(table)}", "bold"))
-        screen.print(plain(wording.task(table), "dim"))
+        screen.print(plain(wording.subject(table), "dim"))
         screen.print(_grid(table, screen.width))
         for group in table.groups:
             if group.apart:
@@ -58,9 +60,9 @@ def _grid(table: comparison.Table, width: int) -> Table:
         headers.remove(RESULT_ID)
         for cells in every:
             cells["System"] += plain(f"\n{cells[RESULT_ID]}" if cells[RESULT_ID] else "", "dim")
-    if room_for_names() < NARROWEST_NAME and RATIO in headers:
+    if room_for_names() < MIN_NAME_WIDTH and RATIO in headers:
         headers.remove(RATIO)
-    roomy = room_for_names() >= NARROWEST_NAME
+    roomy = room_for_names() >= MIN_NAME_WIDTH
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for name in headers:
         justify: JustifyMethod = "left" if name in ("System", "Verdict") else "right"
@@ -86,21 +88,21 @@ def _cells(entry: comparison.Entry, table: comparison.Table) -> dict[str, Text]:
     cells = {
         "#": plain(standing.rank or "-"),
         "System": stacked(row.name, row.hardware if row.accelerator and row.kind == "run" else ""),
-        "Verdict": plain(row.verdict, STYLES[row.verdict]),
+        "Verdict": plain(wording.status(row.verdict).replace(" ", "\n", 1), STYLES[row.verdict]),
         f"{table.metric.label}\n{standing.unit}": stacked(speed, wording.speed_interval(entry)),
         RATIO: stacked(wording.ratio(gap.value), wording.certainty(gap).replace(", ", "\n"))
         if gap
         else plain(""),
     }
-    for name in comparison.MAIN_SCORES[row.workload]:
+    for name in headline_scores(table.task, {name for one in table.entries for name in one.row.scores}):
         text = wording.score(name, row.scores[name]) + star if name in row.scores else ""
-        cells[wording.score_name(name).replace(" ", "\n")] = plain(text)
+        cells[metrics.find(name).label.replace(" ", "\n")] = plain(text)
     currencies = {one.standing.costs[0].currency for one in table.entries if one.standing.costs} - {None}
     shared = f" {currencies.pop()}" if len(currencies) == 1 else ""
     price = wording.price(standing.costs[0]).removesuffix(shared) if standing.costs else ""
     return cells | {
-        f"J per\n{comparison.OUTPUTS[row.workload][:-1]}": plain(wording.energy(row).removesuffix(" J")),
-        f"{shared.strip() or 'Cost'} per\n{buying.PRICED_UNITS[row.workload]}": plain(price),
+        f"J per\n{row.task.unit}": plain(wording.energy(row).removesuffix(" J")),
+        f"{shared.strip() or 'Cost'} per\n{row.task.priced_unit}": plain(price),
         "Machines": plain(standing.machines_needed or ""),
         RESULT_ID: plain(row.result_id or ""),
     }
@@ -116,7 +118,7 @@ def _buying(entry: comparison.Entry, daily_volume: float | None) -> Iterator[str
             [f"{money(quote.timed_phase)} {quote.currency} for the timed phase"] if quote.timed_phase else []
         )
         if quote.per_day:
-            volume = f"{daily_volume:,.10g} {buying.VOLUME_UNITS[row.workload]}"
+            volume = f"{daily_volume:,.10g} {row.task.volume_unit}"
             bills.append(f"{money(quote.per_day)} {quote.currency} for {volume} a day")
         if bills:
             seller = f" from {quote.offer.seller}" if quote.offer and quote.offer.seller else ""

@@ -5,65 +5,34 @@ import json
 import logging
 import re
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from genbench import gate, loadgen_log, profiles, stats
+from genbench import gate, loadgen_log
 from genbench.errors import InputError, explain
 from genbench.inputs.text import read_text
-from genbench.names import LOADGEN_SCENARIOS, Scenario, TaskName
-from genbench.records import Profile
-from genbench.report.rows import UNVERIFIED, Row, generation_fields, printable
+from genbench.mlperf.benchmarks import BENCHMARKS, Benchmark, with_wer
+from genbench.names import LOADGEN_SCENARIOS, Scenario
+from genbench.report.rows import UNVERIFIED, Row, printable, score_limits
 from genbench.result import Latency
 
 log = logging.getLogger(__name__)
 
-TABLE = Path(__file__).with_name("published.csv")
-MODELS: dict[str, TaskName] = {
-    "wan-2.2-t2v-a14b": "video",
-    "stable-diffusion-xl": "image",
-    "whisper": "speech",
-}
+TABLE = Path(__file__).with_name("published.csv")  # in the columns of a summary_results.json
+LOGS = Path("performance", "run_1")
+MODELS = {benchmark.name: benchmark for benchmark in BENCHMARKS.values()}
 SCENARIOS = {theirs.lower(): ours for ours, theirs in LOADGEN_SCENARIOS.items()}
-SCORE_LABELS: dict[TaskName, dict[str, str]] = {
-    "video": {"vbench": "vbench_score"} | {name: name for name in stats.VBENCH_DIMENSIONS},
-    "image": {"clip": "clip_score", "fid": "fid_score"},
-    "speech": {"word_accuracy": "accuracy"},
-}
 LATENCY_UNITS_S = {"Latency (s)": 1, "Latency (ms)": 1e-3}
-CLIP_S = 10.91 * 3600 / 1633  # the mean length of MLPerf's packed LibriSpeech clips
+MISLABELLED_FP8 = re.compile("^wan.*_TRT$")  # by model and platform: their configurations say FP8
+LISTED = ", as this file lists it"
 WALL_POWER = "the whole system at the wall, as MLPerf measures it"
-
-_reference = cache(lambda workload: profiles.load(workload, "reference"))
 
 
 def shipped() -> list[Row]:
-    def figure(cells: dict[str, str], name: str) -> Any:
-        return float(cells[name]) if cells[name] else None
-
     with TABLE.open(encoding="utf-8", newline="") as file:
-        return [
-            _row(
-                cells["workload"],  # type: ignore[arg-type]
-                cells["scenario"],  # type: ignore[arg-type]
-                {
-                    name: float(cells[name])
-                    for name in ("vbench", "clip", "fid", "word_accuracy")
-                    if cells[name]
-                },
-                cells["submitter"],
-                **_listing(cells["id"]),
-                **{name: cells[name] or None for name in ("division", "system", "accelerator", "precision")},
-                **{name: figure(cells, name) for name in ("samples_per_s", "tokens_per_s", "mean_watts")},
-                accelerators=int(cells["accelerators"]),
-                software=cells["software"],
-                latency_s=Latency(p90_early_stopping=figure(cells, "p90_latency_s")),
-            )
-            for cells in csv.DictReader(file)
-        ]
+        return [_from_entry(entry) for entry in csv.DictReader(file)]
 
 
 def from_summary(path: Path) -> list[Row]:
@@ -93,8 +62,8 @@ def from_summary(path: Path) -> list[Row]:
     return rows
 
 
-def _from_entry(entry: dict[str, Any], path: Path) -> Row:
-    workload, scenario = MODELS[entry["Model"]], SCENARIOS[str(entry["Scenario"]).lower()]
+def _from_entry(entry: dict[str, Any], path: Path | None = None) -> Row:
+    benchmark, scenario = MODELS[entry["Model"]], SCENARIOS[str(entry["Scenario"]).lower()]
     value, unit = float(entry["Performance_Result"]), entry["Performance_Units"]
     if not value > 0:
         raise ValueError("Performance_Result")
@@ -104,25 +73,30 @@ def _from_entry(entry: dict[str, Any], path: Path) -> Row:
         figures = {"latency_s": Latency(**{f"{which}_early_stopping": value * LATENCY_UNITS_S[unit]})}
     elif unit not in ("Samples/s", "Queries/s", "Tokens/s"):
         raise ValueError("Performance_Units")
-    else:  # Whisper's rows are labelled Samples/s, and hold tokens per second
-        figures = {"tokens_per_s" if workload == "speech" else "samples_per_s": value}
+    elif benchmark.mean_clip_s:  # tokens, whatever the label; only the shipped table has the clips too
+        figures = {"tokens_per_s": value, "samples_per_s": float(entry.get("Clips/s") or 0) or None}
+    else:
+        figures = {"samples_per_s": value}
     if power := entry.get("Power_Result"):
         if entry.get("Power_Units") == "Watts":
             figures["mean_watts"] = float(power)
         elif entry.get("Power_Units") == "millijoules" and scenario == "single-stream":
             figures["joules_per_sample"] = float(power) / 1000
     precision = re.sub(r"[{}']", "", str(entry.get("weight_data_types") or ""))
-    if workload == "video" and precision == "fp32" and str(entry.get("Platform")).endswith("_TRT"):
-        precision = "fp8 (listed as fp32)"  # these submissions' own configurations say FP8
-    listing = _listing(str(entry["ID"]))
+    if precision == "fp32" and MISLABELLED_FP8.search(f"{benchmark.name} {entry.get('Platform')}"):
+        precision = "fp8 (listed as fp32)"
+    version = f"v{str(entry['ID']).partition('-')[0]}"
     return _row(
-        workload,
+        benchmark,
         scenario,
-        _scores(workload, str(entry.get("Accuracy") or "")),
+        str(entry.get("Accuracy") or ""),
         str(entry["Submitter"]),
         fault="The summary lists errors in this submission." if entry.get("errors") else None,
-        **listing
-        | {"source": printable(path), "provenance": f"{listing['provenance']}, as this file lists it"},
+        kind="published",
+        result_id=str(entry["ID"]),
+        source=printable(path or f"mlcommons/inference_results_{version}"),
+        provenance=f"MLPerf Inference {version}, result {entry['ID']}" + (LISTED if path else ""),
+        date=f"round {version}",
         division=entry["Category"],
         system=entry["System"],
         accelerator=entry.get("Accelerator") or None,
@@ -135,10 +109,9 @@ def _from_entry(entry: dict[str, Any], path: Path) -> Row:
     )
 
 
-def log_folder(folder: Path) -> Path | None:
-    """Where a scenario's folder keeps its performance log, if it is one. A compliance test's is not."""
-    logs = folder / "performance" / "run_1"
-    return logs if (logs / loadgen_log.DETAIL).is_file() and not folder.name.startswith("TEST") else None
+def is_result(folder: Path) -> bool:
+    """Whether this is a scenario's folder with a performance log. A compliance test's folder is not."""
+    return (folder / LOGS / loadgen_log.DETAIL).is_file() and not folder.name.startswith("TEST")
 
 
 def from_folder(folder: Path) -> Row | None:
@@ -146,65 +119,60 @@ def from_folder(folder: Path) -> Row | None:
     accuracy = folder / "accuracy" / "accuracy.txt"
     text = accuracy.read_text("utf-8", "replace") if accuracy.is_file() else ""
     place = folder.resolve()
-    *_, division, submitter, results, platform, model, _ = [""] * 5 + [
-        printable(part) for part in place.parts
-    ]
+    *_, division, submitter, results, platform, model, _ = map(printable, ("",) * 5 + place.parts)
     in_tree = results == "results" and division in ("closed", "open", "network")
-    # Other models also report an "accuracy", so a folder outside a tree must say that it is of speech.
-    hints = {"vbench_score": "video", "FID_SCORE": "image", "Word Error Rate": "speech"}
-    workload: Any = MODELS.get(model) or next((name for hint, name in hints.items() if hint in text), None)
-    if workload is None or (in_tree and division != "open" and model not in MODELS):
+    # Other models also report an "accuracy", so a folder outside a tree is known by its scorer's own words.
+    benchmark = MODELS.get(model) or next((one for one in MODELS.values() if one.accuracy_mark in text), None)
+    if benchmark is None or (in_tree and division != "open" and model not in MODELS):
         return None
-    found = loadgen_log.read(folder / "performance" / "run_1")
+    logged = loadgen_log.read(folder / LOGS)
     system: dict[str, Any] = {}
     if in_tree:
         with suppress(InputError, ValueError, TypeError):
             system = dict(json.loads(read_text(place.parents[3] / "systems" / f"{platform}.json")))
     try:
-        scenario = SCENARIOS[str(found["effective_scenario"]).lower()]
-        valid = found["result_validity"] == "VALID" and found["effective_test_mode"] == "PerformanceOnly"
-        per_node = system.get("accelerators_per_node")
+        scenario = SCENARIOS[str(logged["effective_scenario"]).lower()]
+        valid = logged["result_validity"] == "VALID" and logged["effective_test_mode"] == "PerformanceOnly"
+        per_node, nodes = system.get("accelerators_per_node"), int(system.get("number_of_nodes") or 1)
         return _row(
-            workload,
+            benchmark,
             scenario,
-            _scores(workload, text),
+            text,
             submitter if in_tree else printable(place.name),
             fault=None if valid else "LoadGen did not find the performance run valid.",
             kind="mlperf-folder",
             source=printable(folder),
             provenance=f"an MLPerf result folder, taken as {UNVERIFIED}",
-            date=str(found.get("test_datetime", ""))[:10] or None,
+            date=str(logged.get("test_datetime", ""))[:10] or None,
             division=division if in_tree else "unknown",
             system=system.get("system_name") or (platform if in_tree else "a system that was not described"),
             accelerator=system.get("accelerator_model_name") if per_node else None,
-            accelerators=None
-            if per_node is None
-            else int(per_node or 0) * int(system.get("number_of_nodes") or 1),
+            accelerators=None if per_node is None else int(per_node or 0) * nodes,
             software=system.get("framework"),
-            **_logged_figures(scenario, found),
+            **_logged_figures(scenario, logged),
         )
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         fault = explain(error) if isinstance(error, ValidationError) else f"check {error}"
         raise InputError(f"The MLPerf result in {folder} is incomplete ({fault}). Copy it again.") from None
 
 
-def _logged_figures(scenario: Scenario, found: dict[str, Any]) -> dict[str, Any]:
+def _logged_figures(scenario: Scenario, logged: dict[str, Any]) -> dict[str, Any]:
     def seconds(key: str) -> float | None:
-        return found[key] / 1e9 if found.get(key) else None
+        return logged[key] / 1e9 if logged.get(key) else None
 
     if scenario == "offline":
-        count, rate = found["generated_samples_per_query"], found["result_samples_per_second"]
+        count, rate = logged["generated_samples_per_query"], logged["result_samples_per_second"]
         latency = Latency()
     elif scenario == "multi-stream":
-        count = found["result_query_count"] * found["effective_samples_per_query"]
-        rate = found["effective_samples_per_query"] * 1e9 / found["result_mean_query_latency_ns"]
+        count = logged["result_query_count"] * logged["effective_samples_per_query"]
+        rate = logged["effective_samples_per_query"] * 1e9 / logged["result_mean_query_latency_ns"]
         latency = Latency(
             mean=seconds("result_mean_query_latency_ns"),
             p99_early_stopping=seconds("early_stopping_latency_ms"),
         )
     else:
         key = "completed_samples_per_sec" if scenario == "server" else "qps_without_loadgen_overhead"
-        count, rate = found["result_query_count"], found[f"result_{key}"]
+        count, rate = logged["result_query_count"], logged[f"result_{key}"]
         latency = Latency(
             mean=seconds("result_mean_latency_ns"),
             max=seconds("result_max_latency_ns"),
@@ -215,52 +183,34 @@ def _logged_figures(scenario: Scenario, found: dict[str, Any]) -> dict[str, Any]
         "samples": count,
         "duration_s": count / rate,
         "samples_per_s": rate,
-        "tokens_per_s": found.get("result_tokens_per_second"),
+        "tokens_per_s": logged.get("result_tokens_per_second"),
         "latency_s": latency,
     }
 
 
-def _listing(result_id: str) -> dict[str, Any]:
-    version = f"v{result_id.partition('-')[0]}"
-    return {
-        "kind": "published",
-        "result_id": result_id,
-        "source": f"mlcommons/inference_results_{version}",
-        "provenance": f"MLPerf Inference {version}, result {result_id}",
-        "date": f"round {version}",
-    }
-
-
-def _scores(workload: TaskName, text: str) -> dict[str, float]:
-    found = {}
-    for name, label in SCORE_LABELS[workload].items():
+def _scores(benchmark: Benchmark, text: str) -> dict[str, float]:
+    scores = {}
+    for name, label in benchmark.score_labels.items():
         if match := re.search(rf"""\b{label}['"]?\s*[:=]\s*['"]?(\d+(?:\.\d+)?)""", text, re.IGNORECASE):
-            found[name] = float(match[1])
-    return found
+            scores[name] = float(match[1])
+    return with_wer(scores)
 
 
 def _row(
-    workload: TaskName,
-    scenario: Scenario,
-    scores: dict[str, float],
-    submitter: str,
-    fault: str | None = None,
-    **fields: Any,
+    benchmark: Benchmark, scenario: Scenario, accuracy: str, submitter: str, fault: str | None, **fields: Any
 ) -> Row:
     """The closed division fixes the model, the inputs and the settings: they are the reference profile's."""
-    reference: Profile = _reference(workload)
+    reference, scores = benchmark.profile, _scores(benchmark, accuracy)
     checks = [
         gate.threshold(name, scores.get(name), None, limits) for name, limits in reference.target.items()
     ]
     verdict = "fail" if fault else gate.verdict(checks, complete=True) if scores else "ungated"
     closed, rate, notes = fields["division"] == "closed", fields.get("samples_per_s"), []
     barred = None if closed else f"{fields['division']} division, so its settings may not be MLPerf's"
-    if workload == "speech" and rate:
-        fields["audio_s_per_s"] = rate * CLIP_S
-    elif workload == "speech" and scenario == "offline":
+    if benchmark.mean_clip_s and rate:
+        fields["audio_s_per_s"] = rate * benchmark.mean_clip_s
+    elif benchmark.mean_clip_s and scenario == "offline":
         barred = barred or "only tokens/s is listed, and stacks count from 63 to 75 tokens in the same clip"
-    if "word_accuracy" in scores:
-        scores = scores | {"wer": 100 - scores["word_accuracy"]}
     if fields.get("mean_watts") and rate:
         fields["joules_per_sample"] = fields["mean_watts"] / rate
     if fields.get("mean_watts") or fields.get("joules_per_sample"):
@@ -276,10 +226,10 @@ def _row(
     )
     return Row(
         name=f"{submitter.replace('_', ' ')} {hardware}".strip() + " (open)" * (fields["division"] == "open"),
-        workload=workload,
+        workload=benchmark.task,
         model=str(reference.model),
         inputs=reference.inputs,
-        generation=generation_fields(reference.generation) if closed else {},
+        generation=reference.generation.model_dump(exclude_none=True) if closed else {},
         scenario=scenario,
         traffic={"latency_bound_s": reference.latency_bound_s} if scenario == "server" else {},
         mlperf_comparable=closed and verdict == "pass",
@@ -287,10 +237,7 @@ def _row(
         reason=fault
         or (" ".join(check.detail for check in checks) if scores else "It has no accuracy result."),
         scores=scores,
-        score_limits={
-            name: [end for end in (limits.min, limits.max) if end is not None]
-            for name, limits in reference.target.items()
-        },
+        score_limits=score_limits(reference.target),
         barred=barred,
         notes=notes,
         **fields,

@@ -4,16 +4,12 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from genbench.names import TaskName
 from genbench.records import Record
 from genbench.report import cost
 from genbench.report.cost import Offer
 from genbench.report.rows import Row
 
-# What a price is quoted for, and what a daily volume counts.
-PRICED_UNITS: dict[TaskName, str] = {"video": "video", "image": "1,000 images", "speech": "audio hour"}
-VOLUME_UNITS: dict[TaskName, str] = {"video": "videos", "image": "images", "speech": "audio hours"}
-IMAGES_PRICED = 1000
+REJECTED = ("fail", "incomplete")
 
 
 class Quote(Record):
@@ -38,10 +34,10 @@ class BreakEven(Record):
 
 
 def per_second(row: Row) -> float | None:
-    """Videos, images or audio hours. A rejected or unfinished run made none that count."""
-    if row.verdict in ("fail", "incomplete"):
+    """Return the videos, images or audio hours a second. A rejected or unfinished run made none that count."""
+    if row.verdict in REJECTED:
         return None
-    if row.workload == "speech":
+    if row.task.takes_audio:
         return row.audio_s_per_s / cost.HOUR_S if row.audio_s_per_s else None
     listed = row.latency_s.p90_early_stopping  # all that MLPerf's table gives for SingleStream
     return row.samples_per_s or (1 / listed if listed else None)
@@ -52,22 +48,18 @@ def quotes(row: Row, offers: Sequence[Offer], daily_volume: float | None) -> lis
     rentals = [offer for offer in offers if offer.price_per_hour or not offer.purchase_price]
     if not rentals:
         missing = ["no offer gives it an hourly price"]
-        return [Quote(offer=None, status="incomplete", missing=missing, per=PRICED_UNITS[row.workload])]
-    found = [_quote(row, offer, daily_volume) for offer in rentals]
-    currencies = [quote.currency for quote in found]  # amounts in different ones have no order
+        return [Quote(offer=None, status="incomplete", missing=missing, per=row.task.priced_unit)]
+    priced = [_quote(row, offer, daily_volume) for offer in rentals]
+    currencies = [quote.currency for quote in priced]  # amounts in different ones have no order
     return sorted(
-        found, key=lambda one: (one.amount is None, currencies.index(one.currency), one.amount or 0)
+        priced, key=lambda one: (one.amount is None, currencies.index(one.currency), one.amount or 0)
     )
 
 
 def _quote(row: Row, offer: Offer, daily_volume: float | None) -> Quote:
-    hour, rate, per = cost.hourly(offer, row.accelerators), per_second(row), PRICED_UNITS[row.workload]
+    hour, rate, per = cost.hourly(offer, row.accelerators), per_second(row), row.task.priced_unit
     if hour.amount is None or rate is None:
-        why = (
-            "its outputs were not accepted"
-            if row.verdict in ("fail", "incomplete")
-            else "its rate is not known"
-        )
+        why = "its outputs were not accepted" if row.verdict in REJECTED else "its rate is not known"
         missing = [*hour.missing, *([why] if rate is None else [])]
         return Quote(offer=offer, status="incomplete", missing=missing, currency=offer.currency, per=per)
     per_day = None
@@ -79,7 +71,7 @@ def _quote(row: Row, offer: Offer, daily_volume: float | None) -> Quote:
         status="complete",
         currency=offer.currency,
         per=per,
-        amount=hour.amount / cost.HOUR_S / rate * (IMAGES_PRICED if row.workload == "image" else 1),
+        amount=hour.amount / cost.HOUR_S / rate * row.task.priced_count,
         per_hour=hour.amount,
         timed_phase=cost.of_seconds(offer, row.duration_s).amount if row.duration_s else None,
         per_day=per_day,
@@ -89,8 +81,8 @@ def _quote(row: Row, offer: Offer, daily_volume: float | None) -> Quote:
 def break_even(row: Row, offers: Sequence[Offer]) -> BreakEven | None:
     """The cheapest purchase against the cheapest rental in its currency."""
     purchases = [one for one in offers if one.purchase_price or one.lifetime_years or one.electricity_per_kwh]
-    found = [_break_even(row, purchase, offers) for purchase in purchases]
-    return min(found, key=lambda one: (bool(one.missing), one.never, one.utilisation or 0), default=None)
+    options = [_break_even(row, purchase, offers) for purchase in purchases]
+    return min(options, key=lambda one: (bool(one.missing), one.never, one.utilisation or 0), default=None)
 
 
 def _break_even(row: Row, purchase: Offer, offers: Sequence[Offer]) -> BreakEven:

@@ -1,6 +1,7 @@
 """The geometry of the pages' charts. templates/charts.html draws them as SVG."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -9,7 +10,7 @@ from genbench.result import Interval
 WIDTH, HEIGHT = 560, 320  # px
 LEFT, RIGHT, TOP, BOTTOM = 80, WIDTH - 14, 12, HEIGHT - 44
 LETTER_PX, LINE_PX = 5.8, 13
-LONGEST_LABEL = 30
+MAX_LABEL = 30
 LOG_ABOVE = 30  # the ratio of the largest value to the smallest
 MAX_DOTS = 400
 BINS = 24
@@ -103,9 +104,7 @@ def _place_labels(points: Sequence[Point], x: Axis, y: Axis) -> list[tuple[float
     taken: list[Box] = [(x(point.x) - 5, y(point.y) - 5, 10, 10) for point in points]
     labels = []
     for point in points:
-        text = (
-            point.label if len(point.label) <= LONGEST_LABEL else f"\u2026{point.label[1 - LONGEST_LABEL :]}"
-        )
+        text = point.label if len(point.label) <= MAX_LABEL else f"\u2026{point.label[1 - MAX_LABEL :]}"
         width, across, down = len(text) * LETTER_PX, x(point.x), y(point.y) - LINE_PX / 2
         sides = (across + 8, across - 8 - width)
         places = [(side, down) for side in sides] + [
@@ -128,12 +127,10 @@ def _overlap(one: Box, two: Box) -> bool:
 
 def histogram(title: str, values: Sequence[float], x_label: str, marks: dict[str, float]) -> Chart:
     x = axis(values, x_label)
-    counts = [0] * BINS
-    for value in values:
-        counts[min(BINS - 1, int((x(value) - LEFT) / (RIGHT - LEFT) * BINS))] += 1
     width = (RIGHT - LEFT) / BINS
-    bars = [(LEFT + n * width, LEFT + (n + 1) * width, count) for n, count in enumerate(counts) if count]
-    y = axis([0, max(4.3, 1.2 * max(counts))], "Queries", upright=True, zero=True)
+    counts = Counter(min(BINS - 1, int((x(value) - LEFT) / width)) for value in values)
+    bars = [(LEFT + n * width, LEFT + (n + 1) * width, count) for n, count in counts.items()]
+    y = axis([0, max(4.3, 1.2 * max(counts.values()))], "Queries", upright=True, zero=True)
     return Chart(title, x, y, bars=bars, x_marks=marks)
 
 

@@ -4,8 +4,10 @@ import datetime
 from collections import defaultdict
 from collections.abc import Iterator
 
-from genbench.report import buying, charts, comparison, cost, pages, wording
-from genbench.report.comparison import MAIN_SCORES, Comparison, Entry, Table
+from genbench import metrics
+from genbench.report import charts, pages, wording
+from genbench.report.comparison import Comparison, Entry, Table
+from genbench.report.rows import headline_scores
 from genbench.result import STANDING, Interval
 
 
@@ -16,10 +18,6 @@ def render(made: Comparison) -> str:
         today=datetime.date.today().isoformat(),
         charts=lambda table: [*_cost_charts(table), *_quality_charts(table)],
         longest_bar=_longest_bar,
-        say=wording,
-        money=cost.money,
-        buying=buying,
-        outputs=comparison.OUTPUTS,
         standings=STANDING,
     )
 
@@ -34,7 +32,7 @@ def _point(entry: Entry, value: float, text: str, span: Interval | None = None) 
         x=standing.value or 0,
         y=value,
         label=row.name,
-        hint=f"{row.name}: {wording.speed(entry)}, {text}, {row.verdict}",
+        hint=f"{row.name}: {wording.speed(entry)}, {text}, {wording.status(row.verdict)}",
         style=f"{row.kind} {row.verdict} {'ranked' if standing.rank else 'unranked'}",
         x_span=standing.interval,
         y_span=span,
@@ -45,6 +43,10 @@ def _speed_label(table: Table) -> str:
     return f"{table.metric.label} ({table.metric.unit})"
 
 
+def _corner(table: Table, top: bool) -> str:
+    return f"Best at the {'top' if top else 'bottom'} {'left' if table.metric.is_latency else 'right'}."
+
+
 def _cost_charts(table: Table) -> Iterator[charts.Chart]:
     by_currency: dict[str | None, list[charts.Point]] = defaultdict(list)
     for entry in table.entries:
@@ -53,31 +55,29 @@ def _cost_charts(table: Table) -> Iterator[charts.Chart]:
                 by_currency[quote.currency].append(_point(entry, quote.amount or 0, wording.price(quote)))
     for currency, points in by_currency.items():
         if len(points) > 1:
-            label = f"{currency} per {buying.PRICED_UNITS[table.workload]}"
-            note = f"Best at the bottom {'left' if table.metric.is_latency else 'right'}."
+            label = f"{currency} per {table.task.priced_unit}"
+            note = _corner(table, top=False)
             yield charts.scatter("Cost against speed", points, _speed_label(table), label, note, zero=True)
 
 
 def _quality_charts(table: Table) -> Iterator[charts.Chart]:
-    """Scores share an axis only if the same kind of judge gave them on the same inputs."""
+    """Scores share an axis only if the same kind of scoring model gave them on the same inputs."""
     alike: dict[tuple[str, str | None], list[Entry]] = defaultdict(list)
     for entry in table.entries:
         if entry.standing.value and entry.row.scores:
             alike[entry.row.inputs, entry.row.score_note].append(entry)
     for (_, note), entries in alike.items():
-        found = entries[0].row.scores
-        for name in [name for name in MAIN_SCORES[table.workload] if name in found] or list(found)[:1]:
-            scored = [entry for entry in entries if name in entry.row.scores]
+        scores = {name for entry in entries for name in entry.row.scores}
+        for name in (
+            headline_scores(table.task, scores) or [name for name in metrics.METRICS if name in scores][:1]
+        ):
+            metric, scored = metrics.find(name), [entry for entry in entries if name in entry.row.scores]
             points = [
                 _point(one, value, wording.score(name, value), one.row.score_intervals.get(name))
                 for one in scored
                 for value in [one.row.scores[name]]
             ]
             limits = sorted({limit for entry in scored for limit in entry.row.score_limits.get(name, ())})
-            height = "bottom" if name == "fid" else "top"
-            corner = f"Best at the {height} {'left' if table.metric.is_latency else 'right'}."
             if len(points) > 1:
-                title = f"{wording.score_name(name)} against speed"
-                yield charts.scatter(
-                    title, points, _speed_label(table), wording.score_name(name), note or corner, limits
-                )
+                title, hint = f"{metric.label} against speed", note or _corner(table, metric.higher_is_better)
+                yield charts.scatter(title, points, _speed_label(table), metric.label, hint, limits)

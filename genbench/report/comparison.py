@@ -4,28 +4,25 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import Field
 
-from genbench.names import Scenario, TaskName
+from genbench.names import Scenario
 from genbench.records import Record
 from genbench.report import buying, cost, differences
 from genbench.report.buying import BreakEven, Quote
 from genbench.report.cost import Offer
-from genbench.report.differences import Difference, Metric
+from genbench.report.differences import Difference, SpeedMetric
 from genbench.report.rows import Row
 from genbench.result import STANDING, Interval
+from genbench.tasks import TASKS
+from genbench.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
-OUTPUTS: dict[TaskName, str] = {"video": "videos", "image": "images", "speech": "clips"}
-MAIN_SCORES: dict[TaskName, tuple[str, ...]] = {
-    "video": ("vbench",),
-    "image": ("clip", "fid"),
-    "speech": ("word_accuracy",),
-}
-FIELDS_NAMED = 4
+MAX_FIELDS_NAMED = 4
+IDENTITY = ("workload", "scenario", "model", "inputs", "division")
 SWEPT = ("steps", "division")  # a sweep's points may differ in these, since one baseline gates them all
 
 
@@ -65,9 +62,9 @@ class Group:
 
 @dataclass(frozen=True)
 class Table:
-    workload: TaskName
+    task: type[Task]
     scenario: Scenario
-    metric: Metric
+    metric: SpeedMetric
     groups: list[Group]
 
     @property
@@ -100,8 +97,7 @@ class _Context:
 
     def basis(self, row: Row) -> dict[str, Any]:
         """What must be equal for a ranking. Hardware, precision and engine are what is being compared."""
-        named = {name: getattr(row, name) for name in ("workload", "scenario", "model", "inputs", "division")}
-        fields = named | row.generation | row.traffic
+        fields = {name: getattr(row, name) for name in IDENTITY} | row.generation | row.traffic
         return {name: value for name, value in fields.items() if not (self.is_sweep and name in SWEPT)}
 
 
@@ -117,43 +113,43 @@ def build(
             log.warning("The offer for %r matches no row, and is not used. Rows include: %s.", name, known)
     context = _Context(rows, offers, daily_volume, is_sweep)
     tasks: dict[tuple[str, ...], list[Row]] = defaultdict(list)
-    for row in sorted(rows, key=lambda row: get_args(TaskName).index(row.workload)):
+    for row in sorted(rows, key=lambda row: list(TASKS).index(row.workload)):
         tasks[row.workload, row.scenario, row.model, row.inputs].append(row)
-    tables = [_table(members, context) for members in tasks.values()]
-    return Comparison(tables, daily_volume, is_sweep)
+    return Comparison([_table(members, context) for members in tasks.values()], daily_volume, is_sweep)
 
 
-def _metric(rows: Sequence[Row]) -> Metric:
-    workload, scenario = rows[0].workload, rows[0].scenario
+def _metric(rows: Sequence[Row]) -> SpeedMetric:
+    task, scenario = rows[0].task, rows[0].scenario
     if scenario in ("offline", "server"):
-        if workload == "speech":
-            return Metric("audio_s_per_s", "Throughput", "audio s/s")
-        return Metric("samples_per_s", "Throughput", f"{OUTPUTS[workload]}/s")
+        if task.takes_audio:
+            return SpeedMetric("audio_s_per_s", "Throughput", "audio s/s")
+        return SpeedMetric("samples_per_s", "Throughput", f"{task.unit}s/s")
     if all(row.kind == "run" for row in rows):
-        return Metric("mean_latency_s", "Mean latency", "s")
+        return SpeedMetric("mean_latency_s", "Mean latency", "s")
     share = 90 if scenario == "single-stream" else 99  # the only figure that MLPerf lists
-    return Metric(f"p{share}_latency_s", f"p{share} latency", "s", share / 100)
+    return SpeedMetric(f"p{share}_latency_s", f"p{share} latency", "s", share / 100)
+
+
+def _unequal(ours: dict[str, Any], theirs: dict[str, Any], absent: str) -> dict[str, str]:
+    names = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+    return {name: f"{name} {ours.get(name, absent)}, not {theirs.get(name, absent)}" for name in names}
 
 
 def _differing(row: Row, other: Row, context: _Context) -> dict[str, str]:
-    ours, theirs = context.basis(row), context.basis(other)
-    names = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
-    if "workload" in names:
-        names = ["workload"]
-    elif "model" in names:  # its settings differ as a matter of course
-        names = [name for name in names if name in ("scenario", "model", "inputs", "division")]
-    elif "scenario" in names:
-        names = [name for name in names if name not in row.traffic | other.traffic]
-    found = {
-        name: "negative_prompt differs"
-        if name == "negative_prompt"
-        else f"{name} {ours.get(name, 'unset')}, not {theirs.get(name, 'unset')}"
-        for name in names
-    }
-    if not found and row.mlperf_comparable != other.mlperf_comparable:
+    """Describe each field that keeps two rows from being ranked together."""
+    changes = _unequal(context.basis(row), context.basis(other), "unset")
+    if "negative_prompt" in changes:
+        changes["negative_prompt"] = "negative_prompt differs"
+    if "workload" in changes:
+        return {"workload": changes["workload"]}
+    if "model" in changes:  # its settings differ as a matter of course
+        return {name: text for name, text in changes.items() if name in IDENTITY}
+    if "scenario" in changes:
+        return {name: text for name, text in changes.items() if name not in row.traffic | other.traffic}
+    if not changes and row.mlperf_comparable != other.mlperf_comparable:
         which = "is" if row.mlperf_comparable else "is not"
         return {"timing": f"timing {which} a valid LoadGen run of MLPerf's 600 s"}
-    return found
+    return changes
 
 
 def _might_be_mistaken(row: Row, other: Row) -> bool:
@@ -163,13 +159,15 @@ def _might_be_mistaken(row: Row, other: Row) -> bool:
 
 
 def _in_words(differing: dict[str, str]) -> str:
-    texts = list(differing.values())[:FIELDS_NAMED]
-    if rest := list(differing)[FIELDS_NAMED:]:
+    texts = list(differing.values())[:MAX_FIELDS_NAMED]
+    if rest := list(differing)[MAX_FIELDS_NAMED:]:
         texts.append(f"also {', '.join(rest)}")
     return "; ".join(texts)
 
 
-def _obstacle(row: Row, metric: Metric) -> str | None:
+def _obstacle(row: Row, metric: SpeedMetric) -> str | None:
+    if row.verdict == "ungated":
+        return f"quality not checked. {row.reason}"
     if row.verdict != "pass":
         timings = f"timings {STANDING[row.verdict]}" if metric.of(row) else "nothing was timed"
         return f"{timings}. {row.reason}"
@@ -201,10 +199,8 @@ def _table(rows: Sequence[Row], context: _Context) -> Table:
         differing = _differing(first, nearest, context) if nearest else {}
         apart = f"Ranked apart from {nearest.name}: {_in_words(differing)}." if nearest else ""
         context.groups.append(members)
-        entries = [
-            _entry(row, metric, context, group=len(context.groups), differs_in=list(differing), **place)
-            for row, place in zip(members, _places(members, metric), strict=True)
-        ]
+        shared = {"group": len(context.groups), "differs_in": list(differing)}
+        entries = [_ranked(members, place, metric, context, **shared) for place in range(len(members))]
         groups.append(Group(entries, ranked=True, apart=apart))
     ranked = {id(row) for members in sets for row in members}
     rest = sorted(
@@ -213,29 +209,24 @@ def _table(rows: Sequence[Row], context: _Context) -> Table:
     )
     if rest:
         groups.append(Group([_unranked(row, metric, context) for row in rest], ranked=False))
-    return Table(rows[0].workload, rows[0].scenario, metric, groups)
+    return Table(rows[0].task, rows[0].scenario, metric, groups)
 
 
-def _places(members: Sequence[Row], metric: Metric) -> Iterator[dict[str, Any]]:
-    best = members[0]
-    yield {"rank": 1, "flags": list(_open_point(best, members))}
-    for place, row in enumerate(members[1:], 1):
-        yield {
-            "rank": place + 1,
-            "time_against_best": differences.in_time(row, best, metric),
-            "time_against_next_better": differences.in_time(row, members[place - 1], metric),
-            "score_against_best": differences.in_score(row, best, MAIN_SCORES[row.workload][0]),
-            "flags": [*_open_point(row, members), *_flags(row, best)],
-        }
+def _ranked(
+    members: Sequence[Row], place: int, metric: SpeedMetric, context: _Context, **fields: Any
+) -> Entry:
+    row, best, flags = members[place], members[0], []
+    if row.division == "open" and any(other.division == "closed" for other in members):  # only in a sweep
+        flags.append("It is outside MLPerf's closed division.")
+    if place:
+        flags += _flags(row, best)
+        fields["time_against_best"] = differences.in_time(row, best, metric)
+        fields["time_against_next_better"] = differences.in_time(row, members[place - 1], metric)
+        fields["score_against_best"] = differences.in_score(row, best, row.task.main_scores[0])
+    return _entry(row, metric, context, rank=place + 1, flags=flags, **fields)
 
 
-def _open_point(row: Row, members: Sequence[Row]) -> Iterator[str]:
-    """Only a sweep ranks the divisions together."""
-    if row.division == "open" and any(other.division == "closed" for other in members):
-        yield "It is outside MLPerf's closed division."
-
-
-def _unranked(row: Row, metric: Metric, context: _Context) -> Entry:
+def _unranked(row: Row, metric: SpeedMetric, context: _Context) -> Entry:
     # A published row that has no settings of its own is no yardstick.
     others = [other for other in context.rows if other is not row and other.generation]
     if row.kind == "published":
@@ -274,37 +265,28 @@ def _flags(row: Row, other: Row) -> Iterator[str]:
         if ours and theirs and ours != theirs and row.generation == other.generation:
             yield f"Its {label} differs from that of {other.name}."
     if row.server and other.server and row.server != other.server:
-        changes = [
-            f"{key} {row.server.get(key, 'unknown')}, not {other.server.get(key, 'unknown')}"
-            for key in row.server | other.server
-            if row.server.get(key) != other.server.get(key)
-        ]
+        changes = _unequal(row.server, other.server, "unknown").values()
         yield f"Its server differs from that of {other.name}: {'; '.join(changes)}."
     if len({one.raw.hashes.get("model") for one in (row, other)} - {None}) > 1:
         yield f"Its model has the same name as that of {other.name}, but other files."
-    if (
-        row.workload == "speech"
-        and row.raw.order
-        and other.raw.order
-        and {*row.raw.order} != {*other.raw.order}
-    ):
+    if row.task.takes_audio and row.raw.order and other.raw.order and {*row.raw.order} != {*other.raw.order}:
         yield f"It timed other clips than {other.name} did."
     if row.raw.scores and other.raw.scores and row.raw.scores.judges != other.raw.scores.judges:
-        yield f"Its judges differ from those of {other.name}, so their scores do not compare."
+        yield f"Its scoring models differ from those of {other.name}, so their scores do not compare."
 
 
-def _entry(row: Row, metric: Metric, context: _Context, **fields: Any) -> Entry:
+def _entry(row: Row, metric: SpeedMetric, context: _Context, **fields: Any) -> Entry:
     offers = [offer for offer in context.offers if row.answers_to(offer.system)]
     rate, volume = buying.per_second(row), context.daily_volume
     priced = offers or (context.offers and row.kind == "run" and rate)
-    shared = row.scenario in ("offline", "server") and row.samples_per_s and row.accelerators
+    throughput = None if metric.is_latency else row.samples_per_s
     standing = Standing(
         metric=metric.name,
         value=metric.of(row),
         unit=metric.unit,
         interval=differences.interval(row, metric),
-        derived_samples_per_s_per_accelerator=(row.samples_per_s or 0) / (row.accelerators or 1)
-        if shared
+        derived_samples_per_s_per_accelerator=throughput / row.accelerators
+        if throughput and row.accelerators
         else None,
         costs=buying.quotes(row, offers, volume) if priced else [],
         break_even=buying.break_even(row, offers),

@@ -14,11 +14,11 @@ from genbench.report.rows import Row
 from genbench.result import Interval
 
 MIN_BLOCKS = 4
-MIN_FOR_A_TAIL = 20
+MIN_TAIL_QUERIES = 20
 
 
 @dataclass(frozen=True)
-class Metric:
+class SpeedMetric:
     name: str
     label: str
     unit: str
@@ -44,32 +44,32 @@ class Difference(Record):
     is_noise: bool | None  # None: there is no interval to tell by
 
 
-def interval(row: Row, metric: Metric) -> Interval | None:
+def interval(row: Row, metric: SpeedMetric) -> Interval | None:
     value, spread = metric.of(row), _spread(row, metric)
     return _around(value, *spread) if value and spread else None
 
 
-def in_time(row: Row, other: Row, metric: Metric) -> Difference:
+def in_time(row: Row, other: Row, metric: SpeedMetric) -> Difference:
     """The time that `row` takes for the same work, as a multiple of `other`'s."""
     ours, theirs = metric.of(row), metric.of(other)
     assert ours and theirs
-    ratio, found = ours / theirs if metric.is_latency else theirs / ours, None
+    ratio, bounds = ours / theirs if metric.is_latency else theirs / ours, None
     spreads = _spread(row, metric), _spread(other, metric)
     if spreads[0] and spreads[1]:
         (one, one_freedom), (two, two_freedom) = spreads[0], spreads[1]
         if metric.is_latency and metric.tail is None and row.raw.order == other.raw.order:
             # The same samples in the same order: that some are longer than others cancels.
-            found = _around(ratio, _error(_residuals(row) - _residuals(other)), one_freedom)
+            bounds = _around(ratio, _error(_residuals(row) - _residuals(other)), one_freedom)
         else:
             error = math.hypot(one, two)
             welch = error**4 / (one**4 / one_freedom + two**4 / two_freedom) if error > 1e-12 else one_freedom
-            found = _around(ratio, error, welch)
-    noise = found[0] <= 1 <= found[1] if found else None
-    return Difference(against=other.name, value=ratio, interval=found, is_noise=noise)
+            bounds = _around(ratio, error, welch)
+    noise = bounds[0] <= 1 <= bounds[1] if bounds else None
+    return Difference(against=other.name, value=ratio, interval=bounds, is_noise=noise)
 
 
 def in_score(row: Row, other: Row, name: str) -> Difference | None:
-    """`row`'s score less `other`'s, on the samples that the same judges scored in both."""
+    """`row`'s score less `other`'s, on the samples that the same scoring models scored in both."""
     ours, theirs = row.raw.scores, other.raw.scores
     if not ours or not theirs or (ours.judges, ours.inputs) != (theirs.judges, theirs.inputs):
         return None
@@ -78,21 +78,21 @@ def in_score(row: Row, other: Row, name: str) -> Difference | None:
     if name not in one.columns or name not in two.columns:
         return None
     groups = [row.raw.groups[index] for index in shared]
-    found = stats.bootstrap(groups, lambda counts: one.resampled(name, counts) - two.resampled(name, counts))
-    noise = found[0] <= 0 <= found[1] if found else None
+    bounds = stats.bootstrap(groups, lambda counts: one.resampled(name, counts) - two.resampled(name, counts))
+    noise = bounds[0] <= 0 <= bounds[1] if bounds else None
     return Difference(
-        against=other.name, value=one.score(name) - two.score(name), interval=found, is_noise=noise
+        against=other.name, value=one.score(name) - two.score(name), interval=bounds, is_noise=noise
     )
 
 
-def _spread(row: Row, metric: Metric) -> tuple[float, float] | None:
+def _spread(row: Row, metric: SpeedMetric) -> tuple[float, float] | None:
     """The figure's relative standard error, and its degrees of freedom."""
     if metric.tail is None:
         # Neighbouring samples share a temperature and a clock speed, so stretches count, not samples.
         count = len(row.raw.blocks)
         return (_error(_residuals(row)), count - 1) if count >= MIN_BLOCKS else None
     values = np.sort(row.raw.latencies)
-    if len(values) < MIN_FOR_A_TAIL:
+    if len(values) < MIN_TAIL_QUERIES:
         return None
     place = int(np.abs(values - (metric.of(row) or 0)).argmin())
     # A resample's k-th smallest value lies at a Beta-distributed place in the sample.

@@ -5,11 +5,13 @@ import io
 import json
 from typing import Any
 
+from genbench.metrics import METRICS
 from genbench.records import FORMAT_VERSION
 from genbench.report import wording
 from genbench.report.comparison import Comparison, Entry
 
 FORMULA_SIGNS = ("=", "+", "-", "@")
+LATENCIES = ("mean", "p90", "p90_early_stopping")
 EVIDENCE = (
     *("workload", "model", "inputs", "scenario", "division", "precision", "engine", "system", "accelerator"),
     *("accelerators", "software", "source", "result_id", "provenance", "date"),
@@ -59,12 +61,9 @@ def _cells(entry: Entry) -> dict[str, Any]:
         **ends("time_against_best", gap.interval if gap else None),
         "is_noise": gap and gap.is_noise,
         **fields(row, "samples", "samples_per_s", "tokens_per_s", "audio_s_per_s"),
-        **{
-            f"{name}_latency_s": getattr(row.latency_s, name)
-            for name in ("mean", "p90", "p90_early_stopping")
-        },
+        **{f"{name}_latency_s": getattr(row.latency_s, name) for name in LATENCIES},
         **fields(standing, "derived_samples_per_s_per_accelerator"),
-        **{name: row.scores.get(name) for name in wording.SCORES},
+        **{name: row.scores.get(name) for name in METRICS},
         "score_note": row.score_note,
         "cost": quote and ("incomplete" if quote.amount is None else quote.amount),
         "currency": quote and quote.currency,

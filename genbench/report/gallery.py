@@ -7,18 +7,17 @@ from statistics import fmean
 
 from rapidfuzz.distance import Levenshtein
 
-from genbench import stats
+from genbench import metrics, stats
 from genbench.errors import BrokenOutput
 from genbench.metrics.wer import forgive_compounds, read_transcript
 from genbench.records import Measurement, Scores
 from genbench.report import wording
 from genbench.store import RunFolder
+from genbench.tasks import TASKS
 
-SHOWN = {"video": 12, "image": 24, "speech": 20}
-LONGEST_TEXT = 600  # characters
-LONGEST_TRANSCRIPT = 200  # words
-# They belong to the set, or mirror another score: a sample's share of them is no figure to show.
-NOT_BY_SAMPLE = ("vbench", "fid", "word_accuracy")
+MAX_SHOWN = {"video": 12, "image": 24, "text": 20}  # by media type
+MAX_TEXT = 600  # characters
+MAX_TRANSCRIPT = 200  # words
 
 
 @dataclass(frozen=True)
@@ -32,12 +31,13 @@ class Item:
 
 
 def items(folder: RunFolder) -> tuple[list[Item], int]:
-    """Those to show, and how many there are in all."""
+    """Return the outputs to show, and how many there are in all."""
     lines, scores = folder.lines(), folder.scores()
     kept = {line.index: line for line in lines if line.file}
     problems = {line.index: line.problem for line in lines if line.problem}
+    every = scores.tallies if scores else {}
     tallies = {
-        name: tally for name, tally in (scores.tallies if scores else {}).items() if name not in NOT_BY_SAMPLE
+        name: every[name] for name, metric in metrics.METRICS.items() if name in every and metric.by_sample
     }
     places: dict[int, list[float]] = defaultdict(list)
     for name, tally in tallies.items():
@@ -53,40 +53,41 @@ def items(folder: RunFolder) -> tuple[list[Item], int]:
             index,
         ),
     )
-    shown, speech = ordered[: SHOWN[folder.run.settings.workload]], folder.run.settings.workload == "speech"
-    measured = _measurements(folder, scores, shown) if speech else {}
-    found = []
+    media_type = TASKS[folder.run.settings.workload].media_type
+    shown, is_text = ordered[: MAX_SHOWN[media_type]], media_type == "text"
+    measured = _measurements(folder, shown) if is_text else {}
+    gallery = []
     for index in shown:
         there = index in kept and folder.output(kept[index]).is_file()
         words = _marked(measured[index], scores) if index in measured and scores else []
-        if speech and there and not words:
+        if is_text and there and not words:
             try:
                 words = [("same", _cut(read_transcript(folder.output(kept[index]))))]
             except BrokenOutput as broken:
                 problems.setdefault(index, str(broken))
-        found.append(
+        gallery.append(
             Item(
                 index=index,
                 text=_cut(folder.samples[index].text or ""),
                 link=f"outputs/{kept[index].file}" if there else None,
                 problem=problems.get(index) or (None if there else "is no longer in outputs/"),
                 scores=[
-                    f"{wording.score_name(name)} {wording.score(name, tally[index][0] / tally[index][1])}"
+                    wording.named_score(name, tally[index][0] / tally[index][1])
                     for name, tally in tallies.items()
                     if index in tally and tally[index][1]
                 ],
                 words=words,
             )
         )
-    return found, len(ordered)
+    return gallery, len(ordered)
 
 
 def _cut(text: str) -> str:
-    return text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}\u2026"
+    return text if len(text) <= MAX_TEXT else f"{text[:MAX_TEXT]}\u2026"
 
 
-def _measurements(folder: RunFolder, scores: Scores | None, shown: list[int]) -> dict[int, Measurement]:
-    wanted = set(shown) & set(scores.tallies.get("wer", ())) if scores else set()
+def _measurements(folder: RunFolder, shown: list[int]) -> dict[int, Measurement]:
+    wanted = {index for index in shown if folder.samples[index].text is not None}
     return {
         line.index: line.found
         for _, line in folder.measurements.entries()
@@ -99,9 +100,9 @@ def _marked(measurement: Measurement, scores: Scores) -> list[tuple[str, str]]:
     said, heard = measurement["reference"].split(), measurement["hypothesis"].split()
     if scores.judges.get("language") == "en":
         said, heard = forgive_compounds(said, heard)
-    cut = max(len(said), len(heard)) > LONGEST_TRANSCRIPT
+    cut = max(len(said), len(heard)) > MAX_TRANSCRIPT
     # Aligning hours of speech would be slow; twice what is shown keeps the cut's false errors out of sight.
-    said, heard = said[: 2 * LONGEST_TRANSCRIPT], heard[: 2 * LONGEST_TRANSCRIPT]
+    said, heard = said[: 2 * MAX_TRANSCRIPT], heard[: 2 * MAX_TRANSCRIPT]
     words: list[tuple[str, str]] = []
     for equal, run in groupby(Levenshtein.opcodes(said, heard), lambda step: step.tag == "equal"):
         steps = list(run)
@@ -110,4 +111,4 @@ def _marked(measurement: Measurement, scores: Scores) -> list[tuple[str, str]]:
             ("same" if equal else "wrong", word[:40]) for word in heard[first.dest_start : last.dest_end]
         ]
         words += [("missed", word[:40]) for word in said[first.src_start : last.src_end] if not equal]
-    return [*words[:LONGEST_TRANSCRIPT], ("same", "\u2026")] if cut else words
+    return [*words[:MAX_TRANSCRIPT], ("same", "\u2026")] if cut else words

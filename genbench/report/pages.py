@@ -1,32 +1,31 @@
 """Templates to files. Every value is escaped, and a page runs no script."""
 
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from genbench import __version__
-from genbench.report import charts
+from genbench.metrics import METRICS
+from genbench.report import charts, cost, wording
 from genbench.store import write_whole
 
-
-@cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("genbench.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.globals.update(version=__version__, frame=charts)
-    return environment
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("genbench.report"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+TEMPLATES.globals.update(version=__version__, frame=charts, say=wording, money=cost.money, metrics=METRICS)
 
 
 def render(template: str, **values: Any) -> str:
-    return _environment().get_template(template).render(values)
+    return TEMPLATES.get_template(template).render(values)
 
 
-def save(target: Path, text: str, encoding: str = "utf-8") -> None:
-    write_whole(target, lambda scratch: scratch.write_bytes(text.encode(encoding, "replace")))
+def save(target: Path, text: str) -> None:
+    # Without the mark, Excel reads a CSV in the local code page.
+    data = text.encode("utf-8-sig" if target.suffix.lower() == ".csv" else "utf-8", "replace")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(target, lambda scratch: scratch.write_bytes(data))

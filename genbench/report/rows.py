@@ -1,20 +1,27 @@
 """One line of a comparison, with its evidence, and how a run folder becomes one."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, Literal
 
 from pydantic import Field
 
-from genbench import derive, profiles
+from genbench import derive, metrics
+from genbench.mlperf.benchmarks import BENCHMARKS
 from genbench.names import Scenario, TaskName
-from genbench.records import Finished, Generation, Record, Run, Scores, Startup
+from genbench.records import Finished, Limits, Record, Run, Scores, Startup
 from genbench.result import Interval, Latency, Result, Verdict
 from genbench.store import RunFolder
+from genbench.tasks import TASKS
+from genbench.tasks.base import Task
 
 UNVERIFIED = "not verified by MLCommons"
 MAX_BLOCKS = 20
+COPIED_FIGURES = {
+    *("samples", "duration_s", "samples_per_s", "tokens_per_s", "audio_s_per_s"),
+    *("mean_watts", "joules_per_sample"),
+}
 TRAFFIC_FIELDS = {"server": {"latency_bound_s"}, "multi-stream": {"samples_per_query"}}
 
 
@@ -22,16 +29,12 @@ class Raw(Record):
     """What intervals and pairings are computed from. Only a run has it."""
 
     latencies: list[float] = Field(default_factory=list)  # of each query, where queries follow one another
-    blocks: list[tuple[float, float]] = Field(
-        default_factory=list
-    )  # consecutive stretches of the timed phase: (work done, seconds)
+    blocks: list[tuple[float, float]] = Field(default_factory=list)  # stretches of time: (work done, seconds)
     order: list[int] = Field(default_factory=list)  # the timed samples, as they were issued
     window: tuple[float, float] | None = None  # the timed phase, in Unix seconds
     scores: Scores | None = None
     groups: dict[int, str] = Field(default_factory=dict)
-    hashes: dict[str, str] = Field(
-        default_factory=dict
-    )  # of the model and the inputs, which may go by several names
+    hashes: dict[str, str] = Field(default_factory=dict)  # of the model and the inputs, whatever their names
     host: str = ""
 
 
@@ -47,9 +50,7 @@ class Row(Record):
     inputs: str
     generation: dict[str, Any]
     scenario: Scenario
-    traffic: dict[str, Any] = Field(
-        default_factory=dict
-    )  # the settings of the scenario that change what its figure means
+    traffic: dict[str, Any] = Field(default_factory=dict)  # the settings that change what its figure means
     division: str
     mlperf_comparable: bool
     verdict: Verdict
@@ -82,6 +83,10 @@ class Row(Record):
     raw: Raw = Field(Raw(), exclude=True)
 
     @property
+    def task(self) -> type[Task]:
+        return TASKS[self.workload]
+
+    @property
     def hardware(self) -> str:
         if self.accelerator and self.accelerators:
             return f"{self.accelerators} x {self.accelerator}"
@@ -101,8 +106,15 @@ def printable(text: object) -> str:
     return str(text).encode(errors="replace").decode()
 
 
-def generation_fields(generation: Generation) -> dict[str, Any]:
-    return generation.model_dump(exclude_none=True)
+def headline_scores(task: type[Task], scores: Container[str]) -> list[str]:
+    """Return the task's main scores, then those of other checkers. Parts of a main score are left out."""
+    covered = {metrics.find(name).module for name in task.main_scores}
+    others = [name for name, metric in metrics.METRICS.items() if metric.module not in covered]
+    return [name for name in (*task.main_scores, *others) if name in scores]
+
+
+def score_limits(target: Mapping[str, Limits]) -> dict[str, list[float]]:
+    return {name: list(limits.model_dump(exclude_none=True).values()) for name, limits in target.items()}
 
 
 def from_run(folder: RunFolder) -> Row:
@@ -113,7 +125,7 @@ def from_run(folder: RunFolder) -> Row:
         derive.timed_lines(folder, history), key=lambda line: (line.issued_s or 0, line.query or 0)
     )
     timing = history.timings[-1] if history.timings else None
-    closed_loop = result.scenario in ("single-stream", "multi-stream")
+    latencies = derive.query_latencies(timed) if result.scenario in ("single-stream", "multi-stream") else []
     notes = list(result.warnings)
     if result.scenario == "server" and run.traffic.target_qps:
         notes.append("The offered rate was fixed, so the system may hold a higher one.")
@@ -128,7 +140,7 @@ def from_run(folder: RunFolder) -> Row:
         workload=result.workload,
         model=model_name(run),
         inputs=run.inputs.official or f"{run.inputs.name} ({run.inputs.digest[:6]})",
-        generation=generation_fields(run.settings.generation),
+        generation=run.settings.generation.model_dump(exclude_none=True),
         scenario=result.scenario,
         traffic=run.traffic.model_dump(include=TRAFFIC_FIELDS.get(result.scenario, set())),
         division=result.division,
@@ -138,28 +150,21 @@ def from_run(folder: RunFolder) -> Row:
         **equipment(run, startup, result),
         server=startup.server,
         timesteps=result.work.timesteps,
-        passes=result.work.passes if result.workload != "speech" else None,  # there they follow the clip
+        passes=None if TASKS[result.workload].takes_audio else result.work.passes,  # they follow the clip
         scores=accuracy.scores or {},
         score_intervals=accuracy.intervals or {},
         score_note=accuracy.note,
-        score_limits={
-            name: [end for end in (limits.min, limits.max) if end is not None]
-            for name, limits in run.target.items()
-        },
-        samples=figures.samples,
-        duration_s=figures.duration_s,
-        samples_per_s=figures.samples_per_s,
-        tokens_per_s=figures.tokens_per_s,
-        audio_s_per_s=figures.audio_s_per_s,
+        score_limits=score_limits(run.target),
+        **figures.model_dump(include=COPIED_FIGURES),
         latency_s=Latency() if result.scenario == "offline" else figures.latency_s,
-        mean_watts=figures.mean_watts,
-        joules_per_sample=figures.joules_per_sample,
         energy_scope=figures.energy.scope if figures.energy else None,
         barred="run.json was changed after the run began" if edited else None,
         notes=notes,
         raw=Raw(
-            latencies=derive.query_latencies(timed) if closed_loop else [],
-            blocks=_closed_loop_blocks(timed) if closed_loop else _offline_blocks(folder, timed),
+            latencies=latencies,
+            blocks=_offline_blocks(folder, timed)
+            if result.scenario == "offline"
+            else _query_blocks(latencies),
             order=[line.index for line in timed],
             window=(timing.started_unix_s, timing.ended_unix_s)
             if timed and timing and timing.started_unix_s and timing.ended_unix_s
@@ -173,11 +178,9 @@ def from_run(folder: RunFolder) -> Row:
 
 
 def model_name(run: Run) -> str:
-    if run.settings.model is None or run.seeded:
-        return run.settings.model_name
-    if not run.mlperf_model:
-        return run.settings.model
-    return str(profiles.load(run.settings.workload, "reference").model)  # wherever its copy lay
+    if run.mlperf_model and not run.seeded:
+        return str(BENCHMARKS[run.settings.workload].profile.model)  # wherever its copy lay
+    return run.settings.model_name
 
 
 def equipment(run: Run, startup: Startup, result: Result) -> dict[str, Any]:
@@ -203,23 +206,31 @@ def equipment(run: Run, startup: Startup, result: Result) -> dict[str, Any]:
     parts = [machine.cpu, f"{machine.cores} cores" if machine.cores else ""]
     parts += [f"{machine.memory_bytes / 1e9:.0f} GB", f"{len(nodes)} nodes" if len(nodes) > 1 else ""]
     parts += [f"{used} of {len(present)} accelerators used" if present and used is not None else ""]
-    stack = ("genbench", "torch", "transformers" if settings.workload == "speech" else "diffusers")
+    model_library = "transformers" if TASKS[settings.workload].takes_audio else "diffusers"
+    stack = ("genbench", "torch") if settings.user_engine else ("genbench", "torch", model_library)
     software = [f"{name} {libraries[name]}" for name in stack if name in libraries]
+    engine = printable(re.split(r"[/\\]", settings.engine)[-1])  # a user's file, without its folders
+    dtype_is_known = (
+        settings.dtype_given or not settings.user_engine
+    )  # a user's engine may ignore the default
     return {
         "system": ", ".join(filter(None, parts)),
         "accelerator": " and ".join(dict.fromkeys(one.name for one in chosen)) if used and chosen else None,
         "accelerators": used,
-        "precision": precision(settings.dtype, startup.optimisations),
-        "engine": settings.engine + (f", step cache {settings.step_cache:g}" if settings.step_cache else ""),
+        "precision": precision(settings.dtype, startup.optimisations) if dtype_is_known else None,
+        "engine": engine + (f", step cache {settings.step_cache:g}" if settings.step_cache else ""),
         "software": ", ".join(filter(None, [*software, machine.backend, machine.driver])),
     }
 
 
+def reduced_dtypes(optimisations: Sequence[str]) -> list[str]:
+    """Return the dtypes in which the fast engine's optimisations do part of the work."""
+    return list(dict.fromkeys(re.findall(r"\b(?:bf16|fp16|fp8|int8)\b", " ".join(optimisations))))
+
+
 def precision(dtype: str, optimisations: Sequence[str]) -> str:
-    """A fast engine may do part of the work in narrower types than the run's own."""
-    named = re.findall(r"\b(?:bf16|fp16|fp8|int8)\b", " ".join(optimisations))
-    narrower = [name for name in dict.fromkeys(named) if name != dtype]
-    return f"{dtype} with {' and '.join(narrower)} parts" if narrower else dtype
+    others = [name for name in reduced_dtypes(optimisations) if name != dtype]
+    return f"{dtype} with {' and '.join(others)} parts" if others else dtype
 
 
 def _spans(count: int, multiple: int) -> list[tuple[int, int]]:
@@ -230,16 +241,13 @@ def _spans(count: int, multiple: int) -> list[tuple[int, int]]:
     return list(pairwise(edges))
 
 
-def _closed_loop_blocks(timed: Sequence[Finished]) -> list[tuple[float, float]]:
-    latencies = derive.query_latencies(timed)
+def _query_blocks(latencies: Sequence[float]) -> list[tuple[float, float]]:
     return [(end - start, sum(latencies[start:end])) for start, end in _spans(len(latencies), 1)]
 
 
 def _offline_blocks(folder: RunFolder, timed: Sequence[Finished]) -> list[tuple[float, float]]:
     """A batch completes at once, so the time line is cut only where every replica has finished one."""
     settings = folder.run.settings
-    if folder.run.traffic.scenario != "offline":
-        return []  # Server completes what it is offered, when it is offered
     done = sorted(
         ((line.issued_s or 0) + (line.latency_s or 0), folder.samples[line.index].seconds or 1)
         for line in timed

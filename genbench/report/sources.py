@@ -13,13 +13,13 @@ from genbench.store import RunFolder
 
 log = logging.getLogger(__name__)
 
-DEEPEST = 8  # from above the rounds' repositories down to a scenario's folder
+MAX_DEPTH = 8  # from above the rounds' repositories down to a scenario's folder
 
 
 def read(paths: Sequence[Path], with_published: bool = False) -> list[Row]:
     rows: list[Row] = []
     seen: set[Path] = set()
-    barren: list[Path] = []
+    empty: list[Path] = []
     for path in paths:
         if not path.exists():
             raise InputError(f"{path} does not exist. Name a run folder, as a run prints it when it ends.")
@@ -28,41 +28,41 @@ def read(paths: Sequence[Path], with_published: bool = False) -> list[Row]:
         places = list(_results_under(path)) if path.is_dir() else [path] * (path.suffix.lower() == ".json")
         fresh = [place for place in places if place.resolve() not in seen]
         seen.update(place.resolve() for place in places)
-        found = [row for place in fresh for row in _read(place)]
-        if not found and fresh == places:
-            barren.append(path)
-        rows += found
-    if barren and not rows:
+        new_rows = [row for place in fresh for row in _read(place)]
+        if not new_rows and fresh == places:
+            empty.append(path)
+        rows += new_rows
+    if empty and not rows:
         raise InputError(
-            f"{barren[0]} holds no run (a run.json) and no MLPerf result for {', '.join(published.MODELS)} "
+            f"{empty[0]} holds no run (a run.json) and no MLPerf result for {', '.join(published.MODELS)} "
             "(a performance/run_1/mlperf_log_detail.txt, or a summary in JSON). Name a folder that does."
         )
     # `compare results/*` also names the baselines, and the folder that the last comparison was written to.
-    if passed_over := [str(path) for path in barren if not (path / "comparison.json").is_file()]:
+    if passed_over := [str(path) for path in empty if not (path / "comparison.json").is_file()]:
         log.warning("Passed over, for holding no result: %s.", ", ".join(passed_over))
     if with_published:
-        workloads = {row.workload for row in rows}
-        listed = {(row.result_id, row.workload, row.scenario) for row in rows}
-        shipped = published.shipped()
-        wanted = {(row.workload, row.scenario) for row in rows} & {
-            (row.workload, row.scenario) for row in shipped
-        }
-        unmatched = workloads - {workload for workload, _ in wanted}
-        rows += [
-            row
-            for row in shipped
-            if (not workloads or (row.workload, row.scenario) in wanted or row.workload in unmatched)
-            and (row.result_id, row.workload, row.scenario) not in listed
-        ]
+        rows += _published_beside(rows)
     if not rows:
         raise InputError("There is nothing to compare. Name run folders, or pass --published.")
     return _named_apart(_one_name_for_equal_content(rows))
 
 
+def _published_beside(rows: Sequence[Row]) -> list[Row]:
+    """Return the shipped rows of these rows' workloads: in the same scenario, where MLPerf has any."""
+    shipped = published.shipped()
+    wanted = {(row.workload, row.scenario) for row in rows} & {
+        (row.workload, row.scenario) for row in shipped
+    }
+    unmatched = {row.workload for row in rows or shipped} - {workload for workload, _ in wanted}
+    listed = {(row.result_id, row.workload, row.scenario) for row in rows}
+    related = [row for row in shipped if (row.workload, row.scenario) in wanted or row.workload in unmatched]
+    return [row for row in related if (row.result_id, row.workload, row.scenario) not in listed]
+
+
 def _results_under(folder: Path, depth: int = 0) -> Iterator[Path]:
-    if (folder / "run.json").is_file() or published.log_folder(folder):
+    if (folder / "run.json").is_file() or published.is_result(folder):
         yield folder
-    elif depth < DEEPEST and os.access(folder, os.R_OK | os.X_OK):
+    elif depth < MAX_DEPTH and os.access(folder, os.R_OK | os.X_OK):
         for child in sorted(folder.iterdir()):
             if child.is_dir() and not child.name.startswith(".") and not (depth and child.is_symlink()):
                 yield from _results_under(child, depth + 1)

@@ -4,22 +4,21 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from genbench.report import buying, differences
+from genbench import metrics
+from genbench.report import differences
 from genbench.report.buying import BreakEven, Quote
-from genbench.report.comparison import MAIN_SCORES, OUTPUTS, Comparison, Entry, Group, Table
+from genbench.report.comparison import Comparison, Entry, Group, Table
 from genbench.report.cost import HOUR_S, money
-from genbench.report.differences import Difference, Metric
-from genbench.report.rows import Row
+from genbench.report.differences import Difference, SpeedMetric
+from genbench.report.rows import Row, headline_scores
 
-WORKLOADS = {"video": "Text to video", "image": "Text to image", "speech": "Speech to text"}
 SCENARIOS = {
     "single-stream": "one request at a time",
     "offline": "the whole job at once",
     "server": "random arrivals under a latency bound",
     "multi-stream": "one group of requests at a time",
 }
-SCORES = {"vbench": "VBench", "clip": "CLIP", "fid": "FID", "wer": "WER", "word_accuracy": "Word accuracy"}
-PERCENT_SCORES = ("wer", "word_accuracy")
+UNCHECKED = ("ungated", "unverified", "undecided")
 
 
 @dataclass(frozen=True)
@@ -44,19 +43,25 @@ def roughly(value: float) -> str:
     return figure(float(f"{value:.3g}"))
 
 
-def score_name(name: str) -> str:
-    return SCORES.get(name) or name.replace("_", " ").capitalize()
+def status(value: str) -> str:
+    """Return a verdict, a check's status or the timings' standing as screens and pages show it."""
+    return "quality not checked" if value in UNCHECKED else value
 
 
 def score(name: str, value: float) -> str:
-    return f"{value:.2f}%" if name in PERCENT_SCORES else f"{value:.2f}" if name in SCORES else f"{value:.4f}"
+    unit = metrics.find(name).unit
+    return f"{value:.{2 if unit or abs(value) > 1 else 4}f}{unit}"
+
+
+def named_score(name: str, value: float) -> str:
+    return f"{metrics.find(name).label} {score(name, value)}"
 
 
 def title(table: Table) -> str:
-    return f"{WORKLOADS[table.workload]}: {SCENARIOS[table.scenario]} ({table.scenario})"
+    return f"{table.task.title}: {SCENARIOS[table.scenario]} ({table.scenario})"
 
 
-def task(table: Table) -> str:
+def subject(table: Table) -> str:
     row = table.entries[0].row
     return f"{row.model}, on {row.inputs}"
 
@@ -69,8 +74,8 @@ def speed(entry: Entry) -> str:
 
 def link_text(table: Table, made: Comparison) -> str:
     """With the model, where the workload and scenario alone would name two tables."""
-    alike = [one for one in made.tables if (one.workload, one.scenario) == (table.workload, table.scenario)]
-    return f"{table.workload.capitalize()}, {table.scenario}" + (f": {task(table)}" if len(alike) > 1 else "")
+    alike = [one for one in made.tables if (one.task, one.scenario) == (table.task, table.scenario)]
+    return f"{table.task.title}, {table.scenario}" + (f": {subject(table)}" if len(alike) > 1 else "")
 
 
 def speed_interval(entry: Entry) -> str:
@@ -101,18 +106,16 @@ def certainty(difference: Difference | None) -> str:
 
 
 def quality(row: Row) -> list[str]:
-    names = [name for name in MAIN_SCORES[row.workload] if name in row.scores]
-    if not names and row.scores:
-        return [f"{len(row.scores)} dimensions"]
-    return [f"{score_name(name)} {score(name, row.scores[name])}" for name in names]
+    texts = [named_score(name, row.scores[name]) for name in headline_scores(row.task, row.scores)]
+    return texts or ([f"{len(row.scores)} scores"] if row.scores else [])
 
 
 def score_gap(entry: Entry) -> str:
     """Against the fastest row, on the samples that both scored."""
     if not (gap := entry.standing.score_against_best) or not gap.interval:
         return ""
-    names = MAIN_SCORES[entry.row.workload]
-    which = f"{score_name(names[0])} " if len(names) > 1 else ""
+    row = entry.row
+    which = f"{metrics.find(row.task.main_scores[0]).label} " if len(quality(row)) > 1 else ""
     if max(map(abs, gap.interval)) < 0.005:
         return f"{which}as the fastest"
     low, high = gap.interval
@@ -137,16 +140,16 @@ def terms(quote: Quote) -> str:
     return ", ".join(filter(None, (offer.seller, rate, minimum, offer.date)))
 
 
-def buy_or_rent(found: BreakEven | None) -> str:
-    if found is None:
+def buy_or_rent(point: BreakEven | None) -> str:
+    if point is None:
         return ""
-    if found.missing:
-        return f"incomplete: {'; '.join(found.missing)}"
-    if found.never or found.utilisation is None:
+    if point.missing:
+        return f"incomplete: {'; '.join(point.missing)}"
+    if point.never or point.utilisation is None:
         return "renting is cheaper at any utilisation"
-    if found.is_lower_bound:
-        return f"buying needs at least {found.utilisation:.0%} utilisation; more, once wall power is counted"
-    return f"buying is cheaper above {found.utilisation:.0%} utilisation"
+    if point.is_lower_bound:
+        return f"buying needs at least {point.utilisation:.0%} utilisation; more, once wall power is counted"
+    return f"buying is cheaper above {point.utilisation:.0%} utilisation"
 
 
 def energy(row: Row) -> str:
@@ -172,36 +175,36 @@ def remarks(entry: Entry) -> Iterator[str]:
 
 
 def footnotes(table: Table, made: Comparison) -> list[str]:
-    rows, found = [entry.row for entry in table.entries], []
+    rows, notes = [entry.row for entry in table.entries], []
     listed = [row for row in rows if row.kind != "run"]
-    found += [f"* {row.score_note}" for row in rows if row.score_note and row.scores]
+    notes += [f"* {row.score_note}" for row in rows if row.score_note and row.scores]
     if made.has_official and any(row.kind != "published" for row in rows):
-        found.append("Your own runs and result folders are not verified by MLCommons.")
+        notes.append("Your own runs and result folders are not verified by MLCommons.")
     if any(entry.standing.interval for entry in table.entries):
-        found.append(
+        notes.append(
             "Ranges are 95% intervals, from the variation within each run. A difference whose interval "
             "includes no difference is marked as noise."
         )
     if any(entry.standing.rank and not entry.standing.interval for entry in table.entries):
-        found.append("A figure with no range is published or rests on few samples: a small gap may be noise.")
+        notes.append("A figure with no range is published or rests on few samples: a small gap may be noise.")
     if any(entry.row.kind == "published" and entry.standing.costs for entry in table.entries):
-        found.append("MLPerf publishes no prices: the costs of its rows are derived from your offers.")
+        notes.append("MLPerf publishes no prices: the costs of its rows are derived from your offers.")
     if any(row.audio_s_per_s for row in listed):
-        found.append(
+        notes.append(
             "MLPerf's audio rates are derived from logged clips/s, at the set's mean of 24.05 s a clip."
         )
     derived = [
         entry.standing for entry in table.entries if not entry.row.samples_per_s and entry.standing.value
     ]
     if any(one.machines_needed or any(quote.amount for quote in one.costs) for one in derived):
-        found.append(
+        notes.append(
             "Where only a p90 latency is published, costs and machines assume that every output takes it."
         )
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(notes))
 
 
 def answers(table: Table, group: Group) -> list[Answer]:
-    """What a buyer asks of a ranked group."""
+    """Name a ranked group's fastest and cheapest rows, and the one that uses least energy."""
     best, second = group.entries[:2]
     gap = second.standing.time_against_best
     assert gap
@@ -211,11 +214,11 @@ def answers(table: Table, group: Group) -> list[Answer]:
         detail = f"The next, {second.row.name}, takes {_excess(gap.value, gap.interval)} longer."
     pace = f"{speed(best)} {table.metric.label.lower()}"
     if table.metric.name == "samples_per_s":
-        pace = f"{roughly((best.standing.value or 0) * HOUR_S)} {OUTPUTS[table.workload]} an hour"
+        pace = f"{roughly((best.standing.value or 0) * HOUR_S)} {table.task.unit}s an hour"
     elif table.metric.name == "audio_s_per_s":
         pace = f"{roughly(best.standing.value or 0)} hours of audio an hour"
     fastest = Answer("Fastest that passes", best.row.name, pace, detail)
-    return [fastest, *_cheapest(group, table.metric), *_most_frugal(group)]
+    return [fastest, *_cheapest(group, table.metric), *_least_energy(group)]
 
 
 def _excess(times: float, interval: tuple[float, float] | None) -> str:
@@ -225,7 +228,7 @@ def _excess(times: float, interval: tuple[float, float] | None) -> str:
     return percent(times) + (f" ({' to '.join(map(percent, interval))})" if interval else "")
 
 
-def _cheapest(group: Group, metric: Metric) -> Iterator[Answer]:
+def _cheapest(group: Group, metric: SpeedMetric) -> Iterator[Answer]:
     """One answer for each currency: genbench knows no exchange rates."""
     by_currency: dict[str | None, list[tuple[float, Quote, Row]]] = {}
     for entry in group.entries:
@@ -234,27 +237,23 @@ def _cheapest(group: Group, metric: Metric) -> Iterator[Answer]:
     for currency, priced in by_currency.items():
         if len(priced) < 2:
             continue
-        (least, quote, row), (more, _, other) = sorted(priced, key=lambda item: item[0])[:2]
+        (lowest, quote, row), (more, _, other) = sorted(priced, key=lambda item: item[0])[:2]
         times = differences.in_time(other, row, metric)
         span = None
         if times.interval and metric.tail is None:
-            span = (
-                times.interval[0] * more / least / times.value,
-                times.interval[1] * more / least / times.value,
-            )
-        detail = f"The next, {other.name}, costs {_excess(more / least, span)} more."
+            scale = more / lowest / times.value
+            span = times.interval[0] * scale, times.interval[1] * scale
+        detail = f"The next, {other.name}, costs {_excess(more / lowest, span)} more."
         if span and span[0] <= 1:
             detail = f"A tie with {other.name}: the gap is within noise."
         among = f" of the {len(priced)} priced in {currency}" if len(priced) < len(group.entries) else ""
-        yield Answer(
-            f"Cheapest{among}", row.name, f"{price(quote)} per {buying.PRICED_UNITS[row.workload]}", detail
-        )
+        yield Answer(f"Cheapest{among}", row.name, f"{price(quote)} per {row.task.priced_unit}", detail)
 
 
-def _most_frugal(group: Group) -> Iterator[Answer]:
+def _least_energy(group: Group) -> Iterator[Answer]:
     rows = [entry.row for entry in group.entries if entry.row.joules_per_sample]
     if len(rows) > 1 and len({row.energy_is_whole_system or row.energy_scope for row in rows}) == 1:
         row = min(rows, key=lambda row: row.joules_per_sample or 0)
         among = f" of the {len(rows)} measured" if len(rows) < len(group.entries) else ""
-        each = f"{energy(row)} per {OUTPUTS[row.workload][:-1]}"
+        each = f"{energy(row)} per {row.task.unit}"
         yield Answer(f"Least energy{among}", row.name, each, f"Measured over {row.energy_scope}.")

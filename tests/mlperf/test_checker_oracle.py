@@ -199,10 +199,10 @@ def test_their_scripts_draw_the_lines_where_audit_does(double, scripts, scenario
 
 
 def test_the_constants_are_theirs(checkout):
-    for workload, model in entries.BENCHMARKS.items():
-        config = (checkout / "compliance/TEST01" / model / "audit.config").read_text()
+    for benchmark in entries.BENCHMARKS.values():
+        config = (checkout / "compliance/TEST01" / benchmark.name / "audit.config").read_text()
         assert f"accuracy_log_rng_seed = {audit.SAMPLING_SEED}" in config
-        assert re.search(rf"sampling_target = {audit.SAMPLING_TARGETS[workload]}\b", config)
+        assert re.search(rf"sampling_target = {benchmark.sampling_target}\b", config)
     assert (
         f"same_index = {audit.REPEATED_PLACE}\n" in (checkout / "compliance/TEST04/audit.config").read_text()
     )

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import sys
 import pytest
 from rich.console import Console
 
+from genbench import metrics, tasks
 from genbench.cli import comparison_table
 from genbench.mlperf import published
 from genbench.report import comparison, exports, rows
@@ -41,6 +43,65 @@ def test_the_precision_names_what_a_fast_engine_narrowed():
     active = ["fused-qkv", "bf16", "int8-encoder", "int8-decoder"]
     assert rows.precision("fp32", active) == "fp32 with bf16 and int8 parts"
     assert rows.precision("bf16", active[:2]) == "bf16"
+
+
+class Brightness:
+    identity = {"brightness": "mean"}  # noqa: RUF012
+
+    def prepare(self, samples):
+        return {}
+
+    def measure(self, outputs, device):
+        return ((sample.index, {"level": 40.0 + sample.index}) for sample, _ in outputs)
+
+    def summarise(self, measured, found):
+        return {"glare": {sample.index: (found[sample.index]["level"], 1) for sample in measured}}
+
+
+def test_a_new_metric_is_on_every_page_and_in_every_table(double, monkeypatch, tmp_path):
+    glare = metrics.Metric("Glare", "glare", " nits", higher_is_better=False)
+    monkeypatch.setitem(metrics.METRICS, "glare", glare)
+    monkeypatch.setattr(tasks.TASKS["image"], "checkers", lambda task, judging: [Brightness()])
+    (tmp_path / "prompts.txt").write_text("a fox\na kite\n")
+    folders = [double("image", "--prompts", "prompts.txt", "--samples", 2).folder for _ in range(2)]
+    page = (folders[0] / "report.html").read_text()
+    assert "Glare</span><b>40.50 nits" in page
+    assert "<td>Glare</td><td><b>40.50 nits" in page
+    assert "Sample 1 · Glare 41.00 nits" in page
+    assert "40.50 nits" in double("compare", *folders, "--output", "both").said
+    page = (tmp_path / "both/comparison.html").read_text()
+    assert all(words in page for words in ("Glare 40.50 nits", "Glare against speed"))
+    with (tmp_path / "both/comparison.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert [line["glare"] for line in csv.DictReader(file)] == ["40.5", "40.5"]
+
+
+def test_a_users_engine_goes_by_its_file_and_function(genbench, compared, plain_profile, tmp_path):
+    (tmp_path / "ours.py").write_text(
+        "def load(settings):\n    return lambda clips: ['a word'] * len(clips)\n"
+    )
+    options = (
+        "--engine",
+        "ours.py:load",
+        "--profile",
+        plain_profile,
+        "--samples",
+        1,
+        "--mode",
+        "performance",
+    )
+    run = genbench("speech", *options)
+    (shown,) = compared(run.folder).values()
+    assert (shown["engine"], shown["precision"]) == ("ours.py:load", None)
+    assert "transformers" not in shown["software"]
+    assert "<td>ours.py:load, cpu, batch size" in (run.folder / "report.html").read_text()
+
+
+def test_screens_and_pages_say_quality_not_checked(runs, genbench, tmp_path):
+    said = genbench("compare", runs / "unscored", "--price-per-hour", 2, "--output", "one.html").said
+    pages = [tmp_path / "one.html", runs / "unscored/report.html"]
+    for text in (said, *(re.sub(r"(?s)<style>.*</style>|<.*?>", "", page.read_text()) for page in pages)):
+        assert "quality not checked" in text
+        assert not re.search("ungated|unverified|undecided", text)
 
 
 def test_the_raw_records_decide_and_not_an_edited_result(runs, compared, tmp_path):

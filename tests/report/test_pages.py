@@ -76,7 +76,7 @@ def test_a_video_runs_page_plays_its_videos_and_shows_a_script_as_text(runs, vis
         "Time line",
         "Fidelity",
         "width: 64, not 1280",
-        "stand-ins",
+        "random weights",
     ):
         assert words in found.text
     assert found.faults == []
@@ -106,7 +106,7 @@ def test_the_worst_transcript_comes_first_with_its_errors_marked(runs, visit):
     [
         ("broken", ("FAIL", "timings are rejected")),
         ("stopped", ("INCOMPLETE", "fell off the bus", "genbench resume")),
-        ("unscored", ("UNGATED", "timings are unverified")),
+        ("unscored", ("QUALITY NOT CHECKED", "timings are not ranked")),
     ],
 )
 def test_a_page_says_what_its_verdict_makes_of_the_timings(runs, visit, name, words):
@@ -134,8 +134,8 @@ def test_the_comparison_is_one_file_with_bars_intervals_and_costs(runs, genbench
 
 def test_these_checks_catch_a_page_that_does_not_escape(runs, visit, tmp_path, monkeypatch):
     folder = RunFolder(shutil.copytree(runs / "video", tmp_path / "run"))
-    raw = pages._environment().overlay(autoescape=False, cache_size=0)
-    monkeypatch.setattr(pages, "_environment", lambda: raw)
+    raw = pages.TEMPLATES.overlay(autoescape=False, cache_size=0)
+    monkeypatch.setattr(pages, "TEMPLATES", raw)
     run_page.write(folder, derive.result(folder))
     found = visit(folder.path / "report.html")
     assert HOSTILE not in found.text

@@ -5,11 +5,11 @@ import pytest
 
 from genbench.records import Scores
 from genbench.report import comparison, differences, exports, wording
-from genbench.report.differences import Metric
+from genbench.report.differences import SpeedMetric
 from genbench.result import Latency
 from tests.report.made import offer, row, standings
 
-MEAN = Metric("mean_latency_s", "Mean latency", "s")
+MEAN = SpeedMetric("mean_latency_s", "Mean latency", "s")
 
 
 def ranks(*rows, **options):
@@ -68,7 +68,7 @@ def test_a_sweep_ranks_across_steps_and_says_what_left_the_closed_division():
     ("changes", "words"),
     [
         ({"verdict": "fail"}, "rejected"),
-        ({"verdict": "ungated"}, "unverified"),
+        ({"verdict": "ungated"}, "quality not checked"),
         ({"verdict": "incomplete"}, "incomplete"),
         ({"barred": "run.json was changed"}, "was changed"),
     ],
@@ -132,7 +132,7 @@ def test_three_samples_give_no_interval_and_no_claim():
 
 @pytest.mark.parametrize(
     ("metric", "count", "truth"),
-    [(MEAN, 12, np.exp(0.2**2 / 2)), (Metric("p90_latency_s", "", "s", 0.9), 100, np.exp(0.2 * 1.2816))],
+    [(MEAN, 12, np.exp(0.2**2 / 2)), (SpeedMetric("p90_latency_s", "", "s", 0.9), 100, np.exp(0.2 * 1.2816))],
 )
 def test_the_intervals_hold_the_truth_about_95_times_in_100(metric, count, truth):
     random, held, tied = np.random.RandomState(1), [], []
@@ -160,7 +160,7 @@ def scored(name, values, judges="mlperf"):
     return plain.model_copy(update={"raw": raw})
 
 
-def test_scores_are_paired_on_shared_samples_by_the_same_judges():
+def test_scores_are_paired_on_shared_samples_by_the_same_scoring_models():
     random = np.random.RandomState(0)
     values, scatter = random.normal(30, 4, 60), random.normal(0, 0.1, 40)
     scatter -= scatter.mean()

@@ -24,8 +24,7 @@ LATENCIES = {
 
 
 def findings(test: AuditName, folder: RunFolder, trial: RunFolder) -> list[Finding]:
-    found = [_speed(test, folder, trial)]
-    return [*found, _repeats(folder, trial)] if test == "TEST04" else found
+    return [_speed(test, folder, trial), *([_repeats(folder, trial)] if test == "TEST04" else [])]
 
 
 def _figures(scenario: Scenario, logs: Sequence[dict[str, Any]]) -> tuple[str, str, list[float]]:
@@ -59,11 +58,8 @@ def _speed(test: AuditName, folder: RunFolder, trial: RunFolder) -> Finding:
 
 def _repeats(folder: RunFolder, trial: RunFolder) -> Finding:
     """MLPerf's figure misses a cache in Server, whose rate is fixed, and in a run that itself repeated samples."""
-    scenario, timed, repeated = (
-        folder.run.traffic.scenario,
-        derive.timed_lines(folder, folder.history()),
-        trial.lines(),
-    )
+    scenario, repeated = folder.run.traffic.scenario, trial.lines()
+    timed = derive.timed_lines(folder, folder.history())
     first: dict[int, int] = {}
     for place, line in enumerate(timed):
         first.setdefault(line.index, place)

@@ -47,7 +47,9 @@ def prepare(folder: RunFolder, code: UserCode | None = None) -> Family:
     if len(run.timed) <= REPEATED_PLACE:
         raise InputError(f"{path} timed too few samples to audit. Time {REPEATED_PLACE + 1} or more.")
     if derive.problems(folder):
-        raise InputError(f"{path} has failed already: some outputs are broken. Mend that, and run it again.")
+        raise InputError(
+            f"{path} has failed already: some outputs are not valid. Mend that, and run it again."
+        )
     lost = any(folder.damage(line) for line in folder.kept().values())
     if lost or not derive.outputs_are_made(folder, folder.history()):
         raise InputError(f"{path} is unfinished or has lost outputs. Run `genbench resume` on it first.")
@@ -77,7 +79,7 @@ def execute(folder: RunFolder, family: Family, tests: Sequence[AuditName], timeo
                 with suppress(TooManyBroken):
                     (_test01 if test == "TEST01" else _test04)(folder, trial, bench)
                 made.append(test)
-    finally:  # the judges may need the model's memory; and a test that finished is kept if the next is stopped
+    finally:  # scoring may need the model's memory, and a finished test is kept if the next is stopped
         for test in made:
             _conclude(test, folder, trials[test], family)
         for trial in trials.values():
@@ -85,12 +87,12 @@ def execute(folder: RunFolder, family: Family, tests: Sequence[AuditName], timeo
 
 
 def _check_server(folder: RunFolder, bench: Bench) -> None:
-    then, found = derive.timed_startup(folder.history())[0].server, bench.startup.server
-    for name in sorted(then.keys() | found.keys()):
-        if then.get(name) != found.get(name):
+    then, current = derive.timed_startup(folder.history())[0].server, bench.startup.server
+    for name in sorted(then.keys() | current.keys()):
+        if then.get(name) != current.get(name):
             raise InputError(
                 f"Cannot audit {folder.path}: the server's {name} was {then.get(name, 'absent')} and is now "
-                f"{found.get(name, 'absent')}. Start it as it was."
+                f"{current.get(name, 'absent')}. Start it as it was."
             )
 
 
@@ -125,15 +127,8 @@ def _timed(
 
 def _test01(folder: RunFolder, trial: RunFolder, bench: Bench) -> None:
     pool, target = phases.timed_pool(folder), BENCHMARKS[folder.run.settings.workload].sampling_target
-    _timed(
-        "TEST01",
-        folder,
-        trial,
-        bench,
-        pool,
-        accuracy_log_rng_seed=SAMPLING_SEED,
-        accuracy_log_sampling_target=target,
-    )
+    sampling = {"accuracy_log_rng_seed": SAMPLING_SEED, "accuracy_log_sampling_target": target}
+    _timed("TEST01", folder, trial, bench, pool, **sampling)
     if _has_accuracy_run(folder):
         return
     # This run scored its timed outputs, so nothing yet shows what the system makes when it is not timed.
@@ -183,15 +178,15 @@ def _conclude(test: AuditName, folder: RunFolder, trial: RunFolder, family: Fami
 
 def _output_findings(folder: RunFolder, trial: RunFolder, family: Family) -> list[Finding]:
     kept = folder.kept()
-    found = [outputs.compare("scored", family.task, folder, trial)] if kept else []
+    findings = [outputs.compare("scored", family.task, folder, trial)] if kept else []
     if not _has_accuracy_run(folder):
-        return [*found, outputs.compare("untimed", family.task, trial.part("untimed"), trial)]
+        return [*findings, outputs.compare("untimed", family.task, trial.part("untimed"), trial)]
     timed = derive.timed_lines(folder, folder.history())
     differing = sum(derive.unlike(line, kept) for line in timed)
-    if found[0].differing == 0 and 2 * differing > len(timed):
+    if findings[0].differing == 0 and 2 * differing > len(timed):
         detail = (
             f"The system repeats itself exactly, yet {differing} of the {len(timed)} outputs that the run timed "
             "differ from those that it scored."
         )
-        found.append(Finding(name="run", met=False, detail=detail))
-    return found
+        findings.append(Finding(name="run", met=False, detail=detail))
+    return findings

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NoReturn
 
-from genbench import derive, loadgen_log, profiles
+from genbench import derive, loadgen_log
 from genbench.errors import InputError
-from genbench.mlperf.benchmarks import BENCHMARKS
+from genbench.mlperf.benchmarks import BENCHMARKS, Benchmark
 from genbench.names import LOADGEN_SCENARIOS
 from genbench.report.verify import verify
 from genbench.result import Result
@@ -19,13 +19,12 @@ from genbench.store import RunFolder
 Division = Literal["closed", "open"]
 
 ROUND = "v6.1"  # the one whose seeds the pinned LoadGen has
-REPORTED_SCORES = {"video": ("vbench",), "image": ("clip", "fid"), "speech": ("wer", "word_accuracy")}
-LONGEST_NAME = 64
+MAX_NAME_LENGTH = 64
 
 
 def safe_name(text: str) -> str:
     """A file name on any system, and a plain word in a shell or a CSV file."""
-    name = re.sub(r"[^A-Za-z0-9.-]+", "_", text).strip("._-")[:LONGEST_NAME].rstrip("._-")
+    name = re.sub(r"[^A-Za-z0-9.-]+", "_", text).strip("._-")[:MAX_NAME_LENGTH].rstrip("._-")
     if not name or re.fullmatch(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", name, re.IGNORECASE):
         return f"name_{hashlib.sha256(text.encode()).hexdigest()[:8]}"
     return name
@@ -39,11 +38,12 @@ class Entry:
 
     @property
     def dry_run(self) -> bool:
-        return self.folder.run.settings.model is None
+        settings = self.folder.run.settings
+        return settings.model is None and not settings.user_engine
 
     @property
-    def benchmark(self) -> str:
-        return BENCHMARKS[self.result.workload].name
+    def benchmark(self) -> Benchmark:
+        return BENCHMARKS[self.result.workload]
 
     @property
     def scenario(self) -> str:
@@ -56,24 +56,24 @@ class Entry:
         if self.dry_run:
             return f"{safe_name(str(settings.architecture))}-seeded-dry-run"
         if self.folder.run.mlperf_model:
-            return self.benchmark
-        return f"{self.benchmark}-as-{safe_name(Path(str(settings.model)).name)}"
+            return self.benchmark.name
+        return f"{self.benchmark.name}-as-{safe_name(Path(settings.model_name).name)}"
 
     def caveats(self) -> Iterator[str]:
         """What MLCommons would object to, though the tree can be written."""
         run = self.folder.run
         if self.dry_run:
-            yield "has seeded weights, so it is marked as a dry run and must not be submitted"
+            yield "has random weights, so it is marked as a dry run and must not be submitted"
         if not run.scored:
             yield "has no accuracy run, without which the submission checker stops"
         if run.inputs.official is None:
             yield f"ran on {run.inputs.name}, and even the open division demands MLPerf's own set"
         if run.scored and run.judging.judges != "mlperf":
-            yield "was scored by stand-in judges, whose scores say nothing about quality"
+            yield "was scored by models with random weights, whose scores say nothing about quality"
 
 
 def admit(path: Path, wanted: Division | None) -> Entry:
-    """The run as an entry; or InputError, which says why it cannot be one."""
+    """Return the run as an entry, or raise InputError with the reason why it cannot be one."""
 
     def refuse(why: str) -> NoReturn:
         raise InputError(f"Cannot export {path}: {why}")
@@ -84,7 +84,7 @@ def admit(path: Path, wanted: Division | None) -> Entry:
     if why := next(_faults(folder, result), None):
         refuse(why)
     barred = [one.text for one in derive.deviations(folder.run, folder.scores()) if not one.closed]
-    if not barred and folder.run.target != profiles.load(result.workload, "reference").target:
+    if not barred and folder.run.target != BENCHMARKS[result.workload].profile.target:
         barred.append("target: not MLPerf's threshold")
     if wanted == "closed" and barred:
         refuse(f"the closed division does not allow {'; '.join(barred)}. Leave out --division.")
@@ -96,7 +96,7 @@ def admit(path: Path, wanted: Division | None) -> Entry:
 
 def _faults(folder: RunFolder, result: Result) -> Iterator[str]:
     run, attempts, name = folder.run, folder.history().attempts, shlex.quote(str(folder.path))
-    again = "Run it again with --rules mlperf"
+    benchmark, again = BENCHMARKS[result.workload], "Run it again with --rules mlperf"
     if result.verdict == "fail":
         yield f"it failed. {' '.join(result.reasons)}"
     if not run.timed:
@@ -108,24 +108,20 @@ def _faults(folder: RunFolder, result: Result) -> Iterator[str]:
     if sum(attempt.startup is not None for attempt in attempts) > 1:  # scoring again loads no model
         yield f"it was resumed, and MLPerf takes only the logs of an unbroken run. {again}."
     log = loadgen_log.read(folder.logs("performance"))
-    if (least_s := log["effective_min_duration_ms"] / 1000) < derive.OFFICIAL_DURATION_S:
-        yield f"it is too short: LoadGen was set to {least_s:g} s, and MLPerf asks for 600. {again}."
+    if (min_s := log["effective_min_duration_ms"] / 1000) < derive.OFFICIAL_DURATION_S:
+        yield f"it is too short: LoadGen was set to {min_s:g} s, and MLPerf asks for 600. {again}."
     if fault := loadgen_log.why_invalid(log):
         yield f"LoadGen calls it invalid: {fault}. {again}."
     for part in ("performance", "accuracy") if run.scored else ("performance",):
         for error in loadgen_log.errors(folder.logs(part)):
             yield f"LoadGen logged an error in the {part} run: {error}"
-    if (
-        result.workload == "speech"
-        and result.scenario == "offline"
-        and not log.get("result_tokens_per_second")
-    ):
-        yield "MLPerf's figure for speech is tokens per second, and this system gave no token counts."
+    if benchmark.mean_clip_s and result.scenario == "offline" and not log.get("result_tokens_per_second"):
+        yield f"MLPerf's figure for {benchmark.task} is tokens per second, and this system gave no token counts."
     if not run.scored and not run.seeded:
         yield f"it has no accuracy run. {again}, and without --mode performance."
     if run.scored and result.accuracy.samples is None:
         yield f"it has not been scored. Run `genbench score {name}`."
-    for score in REPORTED_SCORES[result.workload] if run.scored else ():
+    for score in benchmark.profile.target if run.scored else ():
         if score not in (result.accuracy.scores or {}):
             yield f"its inputs gave no {score} score, which a submission must report. Use MLPerf's set."
     for test, audit in folder.audits().items():
@@ -134,8 +130,8 @@ def _faults(folder: RunFolder, result: Result) -> Iterator[str]:
 
 
 def _closed_needs(folder: RunFolder, result: Result) -> Iterator[str]:
-    name = shlex.quote(str(folder.path))
-    if result.workload == "video" and (result.accuracy.judges or {}).get("scorer") != "official":
+    benchmark, name = BENCHMARKS[result.workload], shlex.quote(str(folder.path))
+    if benchmark.needs_official_scorer and (result.accuracy.judges or {}).get("scorer") != "official":
         yield f"the official VBench scorer (`genbench score {name} --scorer official`)"
-    if tests := [test for test in BENCHMARKS[result.workload].audits if test not in result.audits]:
+    if tests := [test for test in benchmark.audits if test not in result.audits]:
         yield f"{' and '.join(tests)} (`genbench audit {name}`)"

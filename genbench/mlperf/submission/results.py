@@ -8,14 +8,13 @@ from pathlib import Path
 
 from genbench import loadgen_log
 from genbench.assets import digest
-from genbench.mlperf.benchmarks import BENCHMARKS
+from genbench.mlperf.benchmarks import with_wer
 from genbench.mlperf.submission.entries import Entry
 from genbench.mlperf.submission.system import DRY_RUN
-from genbench.names import TaskName
+from genbench.report.rows import reduced_dtypes
 from genbench.result import Audit
 
 VIEWABLE_BYTES = 4096  # of each end of an accuracy log
-REVIEWED_VIDEOS = (130, 106, 84, 59, 12, 123, 43, 22, 238, 32)  # the round's draw
 
 
 def write(entry: Entry, place: Path) -> None:
@@ -26,12 +25,12 @@ def write(entry: Entry, place: Path) -> None:
     write_text(place / "README.md", _readme(entry))
     if run.scored:
         _copy_logs(folder.logs("accuracy"), place / "accuracy")
-        scores = _score_line(entry.result.workload, entry.result.accuracy.scores or {})
+        scores = _score_line(entry, entry.result.accuracy.scores or {})
         _accuracy(folder.logs("accuracy"), place / "accuracy", scores)
-        if entry.result.workload == "video":
+        if entry.benchmark.reviewed_samples:
             _videos(entry, place / "accuracy" / "videos")
     for test, audit in folder.audits().items():
-        if entry.division == "closed" and test in BENCHMARKS[entry.result.workload].audits:
+        if entry.division == "closed" and test in entry.benchmark.audits:
             _compliance(entry, audit, place / test)
 
 
@@ -50,13 +49,9 @@ def _copy_logs(logs: Path, place: Path) -> None:
         shutil.copyfile(logs / name, place / name)
 
 
-def _score_line(workload: TaskName, scores: Mapping[str, float]) -> str:
-    """As the reference's scorers print it. Unrounded, so that a score at its limit stays on its side."""
-    if workload == "speech":
-        accuracy = scores["word_accuracy"]
-        return f"Word Error Rate: {100 - accuracy:.12f}%, accuracy={accuracy:.12f}%\n"
-    names = {"vbench_score": "vbench"} if workload == "video" else {"CLIP_SCORE": "clip", "FID_SCORE": "fid"}
-    return "{" + ", ".join(f"'{theirs}': {scores[ours]:.12f}" for theirs, ours in names.items()) + "}\n"
+def _score_line(entry: Entry, scores: Mapping[str, float]) -> str:
+    """Format the scores without rounding, so that a score at its limit stays on its side."""
+    return entry.benchmark.accuracy_line.format_map(with_wer(scores)) + "\n"
 
 
 def _accuracy(logs: Path, place: Path, scores: str) -> None:
@@ -69,7 +64,7 @@ def _accuracy(logs: Path, place: Path, scores: str) -> None:
 
 def _videos(entry: Entry, place: Path) -> None:
     folder, kept = entry.folder, entry.folder.kept()
-    indices = [index for index in REVIEWED_VIDEOS if index in kept]
+    indices = [index for index in entry.benchmark.reviewed_samples if index in kept]
     captions = (f"{index}  {' '.join(str(folder.samples[index].text).split())}\n" for index in indices)
     write_text(place / "captions.txt", "".join(captions))
     for index in indices:
@@ -89,9 +84,7 @@ def _compliance(entry: Entry, audit: Audit, place: Path) -> None:
     if outputs.differing:  # MLPerf then compares the scores of the two sets
         for side, name in enumerate(("baseline", "compliance")):
             scores = {score: pair[side] for score, pair in outputs.scores.items()}
-            write_text(
-                place / "accuracy" / f"{name}_accuracy.txt", _score_line(entry.result.workload, scores)
-            )
+            write_text(place / "accuracy" / f"{name}_accuracy.txt", _score_line(entry, scores))
 
 
 def _outcome(detail: str, met: bool) -> str:
@@ -100,18 +93,18 @@ def _outcome(detail: str, met: bool) -> str:
 
 def _measurements(entry: Entry) -> dict[str, str]:
     settings, optimisations = entry.folder.run.settings, entry.result.setup.optimisations
-    model = str(settings.model)
+    model = settings.model_name
     # A folder's path would give away the layout of the user's disk.
     weights = (
         Path(model).name if Path(model).is_absolute() else "@".join(filter(None, (model, settings.revision)))
     )
-    unknown = "decided by the server" if settings.endpoint else ""
-    reduced = [name for name in ("int8", "fp8", "bf16") if any(name in one for one in optimisations)]
+    unknown = "decided by the server" if settings.endpoint else "decided by the engine" * settings.user_engine
     return {
-        "input_data_types": "int16" if settings.workload == "speech" else "text",
-        "retraining": "no" if entry.model == entry.benchmark or entry.dry_run else "not by genbench",
+        "input_data_types": entry.benchmark.input_type,
+        "retraining": "no" if entry.model == entry.benchmark.name or entry.dry_run else "not by genbench",
         "starting_weights_filename": DRY_RUN if entry.dry_run else weights,
-        "weight_data_types": unknown or " ".join(dict.fromkeys([*reduced, settings.dtype])),
+        "weight_data_types": unknown
+        or " ".join(dict.fromkeys([*reduced_dtypes(optimisations), settings.dtype])),
         "weight_transformations": unknown or ", ".join(optimisations) or "none",
     }
 

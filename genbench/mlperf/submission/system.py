@@ -8,14 +8,14 @@ from pathlib import Path
 
 from genbench import derive
 from genbench.errors import InputError
+from genbench.mlperf.benchmarks import SYSTEM_TYPES
 from genbench.mlperf.submission.entries import Entry, safe_name
 
 Fields = dict[str, str]  # numbers too: the checker takes the number 0 for a missing answer
 
 UNSTATED = "not stated"  # the checker refuses an empty answer to some fields
-DRY_RUN = "DRY RUN: seeded weights, not a result."
+DRY_RUN = "DRY RUN: random weights, not a result."
 STATUSES = ("available", "preview", "rdi")
-TYPES = ("datacenter", "edge", "datacenter,edge")
 
 # What a machine cannot say of itself, each with an example.
 ASKED = {
@@ -79,7 +79,7 @@ def _answer(name: str, value: object) -> str:
         return ""
     if name in COUNTS and not answer.isdecimal():
         raise ValueError(f"{name} must be a whole number, not {answer!r}")
-    if (choices := {"status": STATUSES, "system_type": TYPES}.get(name)) and answer not in choices:
+    if (choices := {"status": STATUSES, "system_type": SYSTEM_TYPES}.get(name)) and answer not in choices:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {answer!r}")
     return answer
 
@@ -98,10 +98,6 @@ def questions(entry: Entry) -> dict[str, str]:
     remote = entry.folder.run.settings.endpoint
     cards = ASKED_OF_ACCELERATORS if remote or entry.result.setup.accelerators_used else {}
     return ASKED | cards | (ASKED_OF_SERVERS if remote else {})
-
-
-def lacks(entry: Entry, given: Fields, name: str) -> bool:
-    return name in questions(entry) and name not in answers(entry, given)
 
 
 def template(asked: Mapping[str, str]) -> str:
@@ -158,15 +154,14 @@ def _recorded(entry: Entry, processors: int) -> Fields:
 
 
 def _system_type(entry: Entry, given: str, others: Sequence[Entry]) -> str:
-    """The closed division has Wan only in the datacenter suite, and SDXL at the edge or, with Server, in both."""
+    """Return a system type under which the division takes all the exported scenarios of this benchmark."""
+    if entry.division == "open":
+        return given or SYSTEM_TYPES[0]
     workload = entry.result.workload
-    if entry.division == "open" or workload == "speech":
-        return given or "datacenter"
-    served = any(
-        (other.division, other.result.workload, other.scenario) == ("closed", "image", "Server")
-        for other in others
-    )
-    allowed = ["datacenter"] if workload == "video" else TYPES[2:] if served else TYPES[1:]
+    ran = {
+        one.result.scenario for one in others if (one.division, one.result.workload) == ("closed", workload)
+    }
+    allowed = [name for name, scenarios in entry.benchmark.system_types.items() if ran <= set(scenarios)]
     if given and given not in allowed:
         raise InputError(
             f"The closed division takes these {workload} runs only with the system_type {allowed[0]!r}, not "

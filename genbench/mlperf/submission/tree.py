@@ -11,14 +11,10 @@ from genbench.errors import InputError
 from genbench.mlperf.submission import results, system
 from genbench.mlperf.submission.entries import Division, Entry, admit, safe_name
 from genbench.mlperf.submission.results import write_json, write_text
+from genbench.names import LOADGEN_SCENARIOS
 
 log = logging.getLogger(__name__)
 
-CLOSED_SCENARIOS = {
-    "video": ("SingleStream", "Offline"),
-    "image": ("SingleStream", "Offline"),
-    "speech": ("Offline",),
-}
 SOURCE_NOTE = "These results were made with genbench. The README.md beside each gives its command.\n"
 
 
@@ -60,11 +56,16 @@ def export(
             shutil.move(part, output)
     for caveat in _caveats(placed):
         log.warning("%s", caveat)
-    asked = {name: example for entry in entries for name, example in system.questions(entry).items()}
-    if unanswered := [name for name in asked if any(system.lacks(entry, given, name) for entry in entries)]:
+    unanswered = {
+        name: example
+        for entry in entries
+        for name, example in system.questions(entry).items()
+        if name not in system.answers(entry, given)
+    }
+    if unanswered:
         form = answers or output.with_name(f"{output.name}-system.toml")
         if not form.exists():
-            write_text(form, system.template(asked))
+            write_text(form, system.template(unanswered))
         log.warning(
             "The system description lacks %s. Add them to %s, remove the tree, and export again with --system.",
             ", ".join(unanswered),
@@ -87,6 +88,7 @@ def _check_apart(placed: Sequence[Placed]) -> None:
 
 
 def _write(placed: Sequence[Placed], root: Path) -> None:
+    open_entries = [one.entry for one in placed if one.entry.division == "open"]
     for one in placed:
         entry, submitter = one.entry, root / one.submitter
         results.write(entry, root / one.path)
@@ -97,9 +99,7 @@ def _write(placed: Sequence[Placed], root: Path) -> None:
                 submitter / "DRY-RUN.md", f"{system.DRY_RUN} That holds for every model named *-dry-run.\n"
             )
         if entry.division == "open":
-            mapping = {
-                other.entry.model: other.entry.benchmark for other in placed if other.entry.division == "open"
-            }
+            mapping = {other.model: other.benchmark.name for other in open_entries}
             write_json(submitter / "model_mapping.json", mapping)
 
 
@@ -109,8 +109,8 @@ def _caveats(placed: Sequence[Placed]) -> Iterator[str]:
         entry = one.entry
         if caveats := list(entry.caveats()):
             yield f"{entry.folder.path} {'. It '.join(caveats)}."
-        both = entry.result.workload == "image" and one.fields["system_type"] == "datacenter,edge"
-        wanted = (*CLOSED_SCENARIOS[entry.result.workload], *(["Server"] if both else []))
+        needed = entry.benchmark.system_types.get(one.fields["system_type"], ())
+        wanted = [LOADGEN_SCENARIOS[scenario] for scenario in needed]
         missing = [name for name in wanted if one.path.with_name(name) not in paths]
         if entry.division == "closed" and missing:
             yield (
