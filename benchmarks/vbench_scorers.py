@@ -3,7 +3,7 @@
     python -m benchmarks.vbench_scorers speed
     python -m benchmarks.vbench_scorers memory
 
-The networks are full-size, with seeded weights unless --real-weights. Each scoring is a new process, timed
+The networks are full-size, with random weights unless --real-weights. Each scoring is a new process, timed
 with its imports and its loading. The native scorer runs before and after the official one, and its slower run
 counts. The status is 1 if the scorers disagree.
 """
@@ -27,7 +27,7 @@ from genbench.errors import BrokenOutput
 from genbench.metrics.vbench import DIMENSIONS, VBenchChecker, amt, official, raft
 from genbench.metrics.vbench.definitions import VARIANTS
 from genbench.records import Measurement, Sample
-from tests.metrics.vbench import clips, seeded_judges
+from tests.metrics.vbench import clips, random_weights
 
 SHAPES = {  # clips, width, height, frames
     "speed": (2, 256, 144, 17),
@@ -62,7 +62,7 @@ def repeat_answers(network: Any, calls: int) -> None:
 
 def score(checker: VBenchChecker, outputs: Outputs, options: argparse.Namespace, started: float) -> Scoring:
     if not options.real_weights:
-        seeded_judges.use(pytest.MonkeyPatch())
+        random_weights.use(pytest.MonkeyPatch())
     if options.figure == "memory":
         repeat_answers(amt.Amt, options.pairs)
         repeat_answers(raft.Raft, options.pairs)
@@ -84,7 +84,7 @@ def score(checker: VBenchChecker, outputs: Outputs, options: argparse.Namespace,
 def prepare(checker: VBenchChecker, outputs: Outputs, options: argparse.Namespace) -> None:
     """What is done once for a cache, and so is not timed."""
     if not options.real_weights:
-        seeded_judges.use(pytest.MonkeyPatch())
+        random_weights.use(pytest.MonkeyPatch())
     checker.prepare([sample for sample, _ in outputs])
     if checker.scorer == "official":
         official.layout(options.dimensions)
@@ -159,7 +159,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         outputs = [
             (
-                clips.sample(n, tuple(options.dimensions), scene=seeded_judges.SCENE_WORDS),
+                clips.sample(n, tuple(options.dimensions), scene=random_weights.SCENE_WORDS),
                 clips.write(Path(folder, f"{n}.mp4"), seed=f"clip {n}", change=0.3, **shape),
             )
             for n, shape in enumerate(shapes)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from genbench.errors import BrokenOutput, InputError
-from genbench.metrics import clip_model, image_batches
+from genbench.metrics import clip_model, image_batches, scoring_models
 from genbench.records import AssetRecord, Generation, Judging, Measurement, Sample, Tally
 
 
@@ -16,7 +16,7 @@ class ClipChecker:
     judges: str = "mlperf"
 
     def __post_init__(self) -> None:
-        clip_model.spec(self.judges)
+        scoring_models.choose(clip_model.SPECS, self.judges)
 
     @property
     def identity(self) -> dict[str, str]:
@@ -31,7 +31,7 @@ class ClipChecker:
     ) -> Iterator[tuple[int, Measurement | BrokenOutput]]:
         if not outputs:
             return
-        clip = clip_model.load(self.judges, device)
+        clip = clip_model.Clip(self.judges, device)
 
         def cosines(pixels: torch.Tensor, samples: list[Sample]) -> torch.Tensor:
             return (clip.embed_images(pixels) * clip.embed_texts(_captions(samples))).sum(dim=1)
@@ -40,8 +40,10 @@ class ClipChecker:
             outputs, clip.preprocess, cosines, lambda cosine: {"clip": 100 * cosine.item()}
         )
 
-    def summarise(self, measured: Sequence[Sample], found: Mapping[int, Measurement]) -> dict[str, Tally]:
-        tally = {sample.index: (found[sample.index]["clip"], 1.0) for sample in measured}
+    def summarise(
+        self, measured: Sequence[Sample], measurements: Mapping[int, Measurement]
+    ) -> dict[str, Tally]:
+        tally = {sample.index: (measurements[sample.index]["clip"], 1.0) for sample in measured}
         return {"clip": tally} if tally else {}
 
 

@@ -1,23 +1,20 @@
-"""The CLIP network that judges both images and videos: OpenAI's ViT-B/32, or a small seeded stand-in."""
+"""The CLIP that scores both images and videos: OpenAI's ViT-B/32, or a small one with random weights."""
 
+import gzip
+import io
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 
 from genbench import assets, seeded
-from genbench.errors import InputError
-from genbench.metrics import weights
-from genbench.metrics.clip_tokenizer import CONTEXT_TOKENS, ClipTokenizer, read_merges
+from genbench.checkpoint_keys import rename
+from genbench.metrics import scoring_models, weights
 from genbench.records import AssetRecord
 
-MEAN = (0.48145466, 0.4578275, 0.40821073)
-STD = (0.26862954, 0.26130258, 0.27577711)
 HEAD_WIDTH = 64
 
 _SHA256 = "40d365715913c9da98579312b702a82c18be219cc2a73407c4526f58eba950af"
@@ -26,12 +23,6 @@ VIT_B_32 = assets.Asset(
     source=f"https://openaipublic.azureedge.net/clip/models/{_SHA256}/ViT-B-32.pt",
     licence="MIT",
     checksum=f"sha256:{_SHA256}",
-)
-VOCABULARY = assets.Asset(
-    file="judges/open_clip_torch-2.26.1-py3-none-any.whl",
-    source="pip:open_clip_torch==2.26.1",
-    licence="MIT",
-    checksum="sha256:cf87a0cc59ef2016f570530eb369ffe4b5de0eff59735b066ed15bd03e74a126",
 )
 
 
@@ -43,98 +34,86 @@ class Spec:
     text_width: int
     layers: int
     embedding_width: int
-    checkpoint: assets.Asset | None = None  # None: seeded weights
-    vocabulary: assets.Asset | None = None  # None: one token a byte
+    checkpoint: assets.Asset | None = None  # None: random weights
+    byte_tokens: bool = False  # one token for each byte, in place of OpenAI's vocabulary
 
 
-JUDGES = {
-    "mlperf": Spec(224, 32, 768, 512, 12, 512, VIT_B_32, VOCABULARY),
-    "mini": Spec(32, 8, 64, 64, 1, 512),
+SPECS = {
+    "mlperf": Spec(224, 32, 768, 512, 12, 512, VIT_B_32),
+    "mini": Spec(32, 8, 64, 64, 1, 512, byte_tokens=True),
 }
 
-# OpenAI's names to transformers', applied in order.
-RENAMES = (
+# A random weight depends on its name, and the shipped baselines were scored with transformers' names.
+SEED_NAMES = (
     (r"^visual\.conv1", "vision_model.embeddings.patch_embedding"),
-    (r"^visual\.class_embedding", "vision_model.embeddings.class_embedding"),
     (r"^visual\.positional_embedding", "vision_model.embeddings.position_embedding.weight"),
-    (r"^visual\.ln_pre", "vision_model.pre_layrnorm"),
-    (r"^visual\.ln_post", "vision_model.post_layernorm"),
     (r"^visual\.transformer\.resblocks", "vision_model.encoder.layers"),
     (r"^token_embedding", "text_model.embeddings.token_embedding"),
     (r"^positional_embedding", "text_model.embeddings.position_embedding.weight"),
     (r"^transformer\.resblocks", "text_model.encoder.layers"),
-    (r"^ln_final", "text_model.final_layer_norm"),
-    (r"\.ln_(\d)", r".layer_norm\1"),
+    (r"^(visual|text).proj.*", r"\1_projection.weight"),
     (r"\.attn\.", ".self_attn."),
     (r"\.c_fc", ".fc1"),
     (r"\.c_proj", ".fc2"),
 )
-PROJECTIONS = {"visual.proj": "visual_projection.weight", "text_projection": "text_projection.weight"}
 
 
 class Clip:
-    """A loaded network, in fp32. Embeddings have unit length and stay on its device."""
+    """open_clip's network, in fp32. Embeddings have unit length and stay on its device."""
 
-    def __init__(self, network: Any, tokenizer: ClipTokenizer, device: str) -> None:
+    def __init__(self, judges: str, device: str) -> None:
+        import open_clip  # takes seconds, which `prepare` need not spend
+
+        spec = scoring_models.choose(SPECS, judges)
+        no_merges = io.BytesIO(gzip.compress(b""))
+        self.tokenize = (
+            open_clip.SimpleTokenizer(no_merges) if spec.byte_tokens else open_clip.SimpleTokenizer()
+        )
+        self.preprocess = open_clip.image_transform(spec.input_size, is_train=False)
+        self.normalise = self.preprocess.transforms[-1]  # from RGB in 0 to 1
+        network = open_clip.CLIP(
+            spec.embedding_width,
+            open_clip.CLIPVisionCfg(
+                layers=spec.layers,
+                width=spec.image_width,
+                patch_size=spec.patch_size,
+                image_size=spec.input_size,
+            ),
+            open_clip.CLIPTextCfg(
+                layers=spec.layers,
+                width=spec.text_width,
+                heads=spec.text_width // HEAD_WIDTH,
+                vocab_size=self.tokenize.vocab_size,
+            ),
+            quick_gelu=True,
+        )
+        if spec.checkpoint:
+            path = fetch(spec.checkpoint).path
+            weights.load_into(network, weights.load_state(path), path)
+        else:
+            _fill_randomly(network)
         self._network = network.eval().requires_grad_(False).to(device)
-        self.tokenize = tokenizer
-        self.device = device
-        self.input_size: int = network.config.vision_config.image_size
+        self.device, self.input_size = device, spec.input_size
         self.logit_scale = float(network.logit_scale.exp())
-
-    def preprocess(self, image: Image.Image) -> torch.Tensor:
-        """OpenAI's own: PIL's bicubic to the short side, then a centre crop. Normalised, [3, size, size]."""
-        from torchvision.transforms import functional
-
-        image = functional.resize(image, [self.input_size], functional.InterpolationMode.BICUBIC)
-        return normalise(functional.to_tensor(functional.center_crop(image, [self.input_size])))
 
     @torch.inference_mode()
     def embed_images(self, pixels: torch.Tensor) -> torch.Tensor:
-        """From normalised pixels, [images, 3, size, size]."""
-        pooled = self._network.vision_model(pixel_values=pixels.to(self.device)).pooler_output
-        return _unit(self._network.visual_projection(pooled))
+        """Embed normalised pixels, [images, 3, size, size]."""
+        return unit_length(self._network.encode_image(pixels.to(self.device)))
 
     @torch.inference_mode()
     def embed_texts(self, texts: Sequence[str]) -> torch.Tensor:
-        ids = self.tokenize(texts)
-        ids = ids[:, : int(ids.argmax(dim=1).max()) + 1]  # attention is causal: the padding changes nothing
-        pooled = self._network.text_model(input_ids=ids.to(self.device)).pooler_output
-        return _unit(self._network.text_projection(pooled))
-
-
-def normalise(pixels: torch.Tensor) -> torch.Tensor:
-    """From RGB in 0 to 1, [..., 3, height, width]."""
-    return (pixels - pixels.new_tensor(MEAN)[:, None, None]) / pixels.new_tensor(STD)[:, None, None]
-
-
-def spec(judges: str) -> Spec:
-    if judges not in JUDGES:
-        raise InputError(f"There are no judges named {judges!r}. Choose from: {', '.join(JUDGES)}.")
-    return JUDGES[judges]
+        return unit_length(self._network.encode_text(self.tokenize(list(texts)).to(self.device)))
 
 
 def prepare(judges: str) -> dict[str, AssetRecord]:
-    """Fetch and verify the files that `load` will read."""
-    chosen = spec(judges)
-    files = [fetch(asset) for asset in (chosen.checkpoint, chosen.vocabulary) if asset]
-    return {file.path.name: AssetRecord(sha256=file.sha256, pinned=file.pinned) for file in files}
+    """Fetch and verify the file that Clip will read."""
+    checkpoint = scoring_models.choose(SPECS, judges).checkpoint
+    return scoring_models.records([fetch(checkpoint)] if checkpoint else [])
 
 
-def load(judges: str, device: str) -> Clip:
-    chosen = spec(judges)
-    tokenizer = ClipTokenizer(read_merges(fetch(chosen.vocabulary).path) if chosen.vocabulary else [])
-    network = _build(chosen, tokenizer)
-    if chosen.checkpoint:
-        path = fetch(chosen.checkpoint).path
-        weights.load_into(network, _renamed(weights.load_state(path)), path)
-    else:
-        _seed(network)
-    return Clip(network, tokenizer, device)
-
-
-def _unit(embeddings: torch.Tensor) -> torch.Tensor:
-    """A network that returns zeros gives NaN here, not a plausible cosine of 0."""
+def unit_length(embeddings: torch.Tensor) -> torch.Tensor:
+    """Scale each row to length 1. A row of zeros gives NaN, not a plausible cosine of 0."""
     return embeddings / embeddings.norm(dim=-1, keepdim=True)
 
 
@@ -144,62 +123,23 @@ def fetch(asset: assets.Asset) -> assets.Fetched:
     return assets.fetch(asset, copies=[folder / Path(asset.file).name for folder in folders])
 
 
-def _build(chosen: Spec, tokenizer: ClipTokenizer) -> Any:
-    from transformers import CLIPConfig, CLIPModel
-    from transformers.initialization import no_init_weights
-
-    def tower(width: int, **rest: int) -> dict[str, Any]:
-        return rest | {
-            "hidden_size": width,
-            "intermediate_size": 4 * width,
-            "num_attention_heads": width // HEAD_WIDTH,
-            "num_hidden_layers": chosen.layers,
-            "hidden_act": "quick_gelu",
-        }
-
-    config = CLIPConfig(
-        vision_config=tower(chosen.image_width, image_size=chosen.input_size, patch_size=chosen.patch_size),
-        text_config=tower(
-            chosen.text_width,
-            max_position_embeddings=CONTEXT_TOKENS,
-            vocab_size=tokenizer.end + 1,
-            bos_token_id=tokenizer.start,
-            eos_token_id=tokenizer.end,
-        ),
-        projection_dim=chosen.embedding_width,
-    )
-    with no_init_weights():
-        return CLIPModel(config).float()
-
-
-def _renamed(state: weights.State) -> weights.State:
-    renamed = {}
-    for key, tensor in state.items():
-        for pattern, replacement in RENAMES:
-            key = re.sub(pattern, replacement, key)
-        if key in PROJECTIONS:
-            renamed[PROJECTIONS[key]] = tensor.t()
-        elif ".in_proj_" in key:
-            for letter, third in zip("qkv", tensor.chunk(3), strict=False):
-                renamed[key.replace("in_proj_", f"{letter}_proj.")] = third
-        else:
-            renamed[key] = tensor
-    return renamed
-
-
 @torch.no_grad()
-def _seed(network: Any) -> None:
-    seeded.fill(network, "clip")
+def _fill_randomly(network: Any) -> None:
+    for key, parameter in network.named_parameters():
+        name = rename(key, SEED_NAMES)
+        parts = {name: parameter.T if "_projection" in name else parameter}
+        if "in_proj_" in name:
+            names = (name.replace("in_proj_", f"{letter}_proj.") for letter in "qkv")
+            parts = dict(zip(names, parameter.chunk(3), strict=True))
+        for name, part in parts.items():
+            part.copy_(seeded.weight("clip", name, part.shape))
+    visual = network.visual
     network.logit_scale.fill_(100).log_()
-    # A class token as large as a patch would drown what the image adds to it.
-    network.vision_model.embeddings.class_embedding.zero_()
-    network.vision_model.encoder.layers[0].self_attn.out_proj.weight.mul_(4)
+    visual.class_embedding.zero_()  # one as large as a patch would drown what the image adds to it
+    visual.transformer.resblocks[0].attn.out_proj.weight.mul_(4)
     # Unrelated towers give cosines around 0, where a relative tolerance means nothing. One constant
     # coordinate in both embeddings moves them to about 0.3, where trained towers put them.
-    for norm, projection in (
-        (network.vision_model.post_layernorm, network.visual_projection),
-        (network.text_model.final_layer_norm, network.text_projection),
-    ):
+    for norm, projection in ((visual.ln_post, visual.proj), (network.ln_final, network.text_projection)):
         norm.weight[0], norm.bias[0] = 0, 1
-        projection.weight[0], projection.weight[:, 0] = 0, 0
-        projection.weight[0, 0] = 0.65 * projection.out_features**0.5
+        projection[0], projection[:, 0] = 0, 0
+        projection[0, 0] = 0.65 * projection.shape[1] ** 0.5

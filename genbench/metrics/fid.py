@@ -14,7 +14,7 @@ from torch import nn
 
 from genbench import assets, seeded
 from genbench.errors import BrokenOutput, InputError
-from genbench.metrics import frechet, image_batches, inception
+from genbench.metrics import frechet, image_batches, inception, scoring_models
 from genbench.records import AssetRecord, Generation, Judging, Measurement, Sample, Tally
 
 CHUNK_IMAGES = 256  # whose features are in memory at once
@@ -40,11 +40,11 @@ COCO_STATISTICS = assets.Asset(
 class Spec:
     input_size: int  # pixels on a side
     features: int
-    checkpoint: assets.Asset | None = None  # None: a small seeded network
-    statistics: assets.Asset | None = None  # None: seeded ones
+    checkpoint: assets.Asset | None = None  # None: a small network with random weights
+    statistics: assets.Asset | None = None  # None: random ones
 
 
-JUDGES = {
+SPECS = {
     "mlperf": Spec(299, 2048, INCEPTION, COCO_STATISTICS),
     "mini": Spec(32, 24),
 }
@@ -55,26 +55,25 @@ class FidChecker:
     judges: str = "mlperf"
 
     def __post_init__(self) -> None:
-        if self.judges not in JUDGES:
-            raise InputError(f"There are no judges named {self.judges!r}. Choose from: {', '.join(JUDGES)}.")
+        scoring_models.choose(SPECS, self.judges)
 
     @property
     def identity(self) -> dict[str, str]:
         return {"judges": self.judges}
 
     def prepare(self, samples: Sequence[Sample]) -> dict[str, AssetRecord]:
-        spec = JUDGES[self.judges]
+        spec = SPECS[self.judges]
         files = [_fetch(asset) for asset in (spec.checkpoint, spec.statistics) if asset]
         _reference(spec)
-        return {file.path.name: AssetRecord(sha256=file.sha256, pinned=file.pinned) for file in files}
+        return scoring_models.records(files)
 
     def measure(
         self, outputs: Sequence[tuple[Sample, Path]], device: str
     ) -> Iterator[tuple[int, Measurement | BrokenOutput]]:
         if not outputs:
             return
-        spec = JUDGES[self.judges]
-        network = inception.load(_fetch(spec.checkpoint).path) if spec.checkpoint else _seeded_network(spec)
+        spec = SPECS[self.judges]
+        network = inception.load(_fetch(spec.checkpoint).path) if spec.checkpoint else _random_network(spec)
         network.to(device)
 
         def features(pixels: torch.Tensor, samples: list[Sample]) -> torch.Tensor:
@@ -85,23 +84,27 @@ class FidChecker:
             outputs, lambda image: _preprocess(image, spec.input_size), features, _encode
         )
 
-    def summarise(self, measured: Sequence[Sample], found: Mapping[int, Measurement]) -> dict[str, Tally]:
-        """Amounts whose mean is the FID (see frechet.shares). One image has no covariance, and so no FID."""
+    def summarise(
+        self, measured: Sequence[Sample], measurements: Mapping[int, Measurement]
+    ) -> dict[str, Tally]:
+        """Return amounts whose mean is the FID (see frechet.shares). One image has no FID."""
         if len(measured) < 2:
             return {}
-        spec = JUDGES[self.judges]
+        spec = SPECS[self.judges]
         indices = sorted(sample.index for sample in measured)
 
         def chunks() -> Iterator[np.ndarray]:
             for start in range(0, len(indices), CHUNK_IMAGES):
-                yield np.stack([_decode(found, at, spec) for at in indices[start : start + CHUNK_IMAGES]])
+                yield np.stack(
+                    [_decode(measurements, at, spec) for at in indices[start : start + CHUNK_IMAGES]]
+                )
 
         shares = frechet.shares(chunks, _reference(spec))
         return {"fid": {index: (float(share), 1.0) for index, share in zip(indices, shares, strict=True)}}
 
 
 def _preprocess(image: Image.Image, size: int) -> torch.Tensor:
-    """Bilinear and not antialiased: any other resize gives another FID."""
+    # Bilinear and not antialiased, unlike either of torchmetrics' settings: another resize gives another FID.
     pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None] / 255
     return 2 * nn.functional.interpolate(pixels, (size, size), mode="bilinear", antialias=False)[0] - 1
 
@@ -110,9 +113,9 @@ def _encode(features: torch.Tensor) -> Measurement:
     return {"features": base64.b64encode(features.numpy().astype("<f4").tobytes()).decode()}
 
 
-def _decode(found: Mapping[int, Measurement], index: int, spec: Spec) -> np.ndarray:
+def _decode(measurements: Mapping[int, Measurement], index: int, spec: Spec) -> np.ndarray:
     try:
-        features = np.frombuffer(base64.b64decode(found[index]["features"]), "<f4")
+        features = np.frombuffer(base64.b64decode(measurements[index]["features"]), "<f4")
         if len(features) == spec.features and np.isfinite(features).all():
             return features
     except (KeyError, TypeError, ValueError):
@@ -129,7 +132,7 @@ def _fetch(asset: assets.Asset) -> assets.Fetched:
 
 def _reference(spec: Spec) -> frechet.Gaussian:
     if not spec.statistics:
-        return _seeded_reference(spec)
+        return _random_reference(spec)
     path = _fetch(spec.statistics).path
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
@@ -145,8 +148,8 @@ def _reference(spec: Spec) -> frechet.Gaussian:
     )
 
 
-def _seeded_network(spec: Spec) -> nn.Module:
-    """Its last layer sees where things are: images from one latent differ little in their averages."""
+def _random_network(spec: Spec) -> nn.Module:
+    # Its last layer sees where things are, as images from one latent differ little in their averages.
     network = nn.Sequential(
         nn.Conv2d(3, 16, 4, stride=2, padding=1),
         nn.GELU(),
@@ -158,8 +161,8 @@ def _seeded_network(spec: Spec) -> nn.Module:
     return seeded.fill(network, "fid").eval()
 
 
-def _seeded_reference(spec: Spec) -> frechet.Gaussian:
-    """Not far wider than the features of images: against a distant reference, all sets score alike."""
+def _random_reference(spec: Spec) -> frechet.Gaussian:
+    # Not far wider than the features of images: against a distant reference, all sets score alike.
     draws = 0.3 * seeded.normal("fid/reference", (8 * spec.features, spec.features)).double().numpy()
     return frechet.Gaussian(draws.mean(axis=0), np.cov(draws, rowvar=False))
 

@@ -1,4 +1,4 @@
-"""Passing image files through a judge, a few at a time."""
+"""Passing image files through a scoring model, a few at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,10 +17,10 @@ BATCH_IMAGES = 16
 def measure(
     outputs: Sequence[tuple[Sample, Path]],
     preprocess: Callable[[Image.Image], torch.Tensor],
-    judge: Callable[[torch.Tensor, list[Sample]], torch.Tensor],
+    network: Callable[[torch.Tensor, list[Sample]], torch.Tensor],
     record: Callable[[torch.Tensor], Measurement],
 ) -> Iterator[tuple[int, Measurement | BrokenOutput]]:
-    """`judge` gives a row for each preprocessed image, and `record` makes a measurement of a finite row."""
+    """`network` gives a row for each preprocessed image, and `record` makes a measurement of a finite row."""
 
     def read(output: tuple[Sample, Path]) -> torch.Tensor | BrokenOutput:
         try:
@@ -28,25 +28,25 @@ def measure(
         except BrokenOutput as fault:
             return fault
 
-    # On an accelerator, decoding and resizing take longer than the judge does.
+    # On an accelerator, decoding and resizing take longer than the network does.
     with ThreadPoolExecutor(min(BATCH_IMAGES, torch.get_num_threads())) as pool:
         for start in range(0, len(outputs), BATCH_IMAGES):
             batch = outputs[start : start + BATCH_IMAGES]
-            sound = []
+            readable = []
             for (sample, path), pixels in zip(batch, pool.map(read, batch), strict=True):
                 if isinstance(pixels, BrokenOutput):
                     yield sample.index, pixels
                 else:
-                    sound.append((sample, path, pixels))
-            if not sound:
+                    readable.append((sample, path, pixels))
+            if not readable:
                 continue
-            samples, paths, images = zip(*sound, strict=True)
+            samples, paths, images = zip(*readable, strict=True)
             # cuDNN's default, TF32, would make a score depend on the device that computed it.
             with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                rows = judge(torch.stack(images), list(samples)).cpu()
+                rows = network(torch.stack(images), list(samples)).cpu()
             for sample, path, row in zip(samples, paths, rows, strict=True):
                 if row.isfinite().all():
                     yield sample.index, record(row)
                 else:
-                    fault = f"{path.name} cannot be measured: the judge's output is all zeros or not finite"
+                    fault = f"{path.name} cannot be measured: the network's output is all zeros or not finite"
                     yield sample.index, BrokenOutput(fault)

@@ -1,4 +1,8 @@
-"""The tensors of a checkpoint file, read without running anything that the file names."""
+"""The tensors of a checkpoint file, read without running anything that the file names.
+
+torch.load(weights_only=True) refuses OpenAI's CLIP, which is TorchScript, and checkpoints that hold other
+objects beside their tensors. Only those go through the unpickler here.
+"""
 
 import pickle
 import struct

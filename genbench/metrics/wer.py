@@ -1,6 +1,5 @@
 """Word error rate: MLPerf's for English, and Whisper's basic one for other languages."""
 
-import json
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,8 +9,9 @@ from pathlib import Path
 
 from rapidfuzz.distance import Levenshtein
 
-from genbench.errors import BrokenOutput, InputError
+from genbench.errors import BrokenOutput, InputError, first_line
 from genbench.records import AssetRecord, Generation, Judging, Measurement, Sample, Tally
+from genbench.text import decode
 
 MAX_TRANSCRIPT_BYTES = 4 << 20  # six hours of speech make about a tenth of this
 MAX_JOINED_WORDS = 3
@@ -63,12 +63,14 @@ class WerChecker:
             except BrokenOutput as broken:
                 yield sample.index, broken
 
-    def summarise(self, measured: Sequence[Sample], found: Mapping[int, Measurement]) -> dict[str, Tally]:
+    def summarise(
+        self, measured: Sequence[Sample], measurements: Mapping[int, Measurement]
+    ) -> dict[str, Tally]:
         wer: Tally = {}
         accuracy: Tally = {}
         for sample in measured:
             if sample.text is not None:
-                measurement = found[sample.index]
+                measurement = measurements[sample.index]
                 errors, words = measurement["errors"], measurement["words"]
                 wer[sample.index] = (100.0 * errors, words)
                 accuracy[sample.index] = (100.0 * (words - errors), words)
@@ -98,7 +100,7 @@ class WerChecker:
 
 
 def read_transcript(path: Path) -> str:
-    """The text on one line. Other tools write a line for each segment, and some write UTF-16."""
+    """Return the text on one line, as other tools write a line for each segment."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_TRANSCRIPT_BYTES + 1)
@@ -106,15 +108,13 @@ def read_transcript(path: Path) -> str:
             raise BrokenOutput(
                 f"{path.name} is over {MAX_TRANSCRIPT_BYTES >> 20} MiB, too long for a transcript"
             )
-        text = data.decode(json.detect_encoding(data))
+        text = decode(data)
     except FileNotFoundError:
         raise BrokenOutput(f"{path.name} is missing") from None
     except OSError as error:
         raise BrokenOutput(f"{path.name} cannot be read ({error.strerror})") from error
-    except UnicodeDecodeError:
-        raise BrokenOutput(f"{path.name} is not UTF-8 or UTF-16 text") from None
-    if "\0" in text:  # what a crash leaves of a file that was never flushed
-        raise BrokenOutput(f"{path.name} is not text: it holds zero bytes")
+    except ValueError as error:
+        raise BrokenOutput(f"{path.name} is not text ({first_line(error)}). Save it as UTF-8") from error
     return re.sub(r"[\r\n\t]+", " ", text)
 
 

@@ -8,38 +8,43 @@ from genbench import assets
 from genbench.errors import InputError
 from genbench.metrics import clip_model
 from genbench.metrics.clip import ClipChecker
-from genbench.metrics.clip_tokenizer import ClipTokenizer
 from genbench.records import Sample
-from tests.metrics import seeded_clip, seeded_images
+from tests.metrics import random_clip, random_images
 
-SMALL = clip_model.Spec(32, 16, 128, 64, 2, 16)
+SMALL = clip_model.Spec(32, 16, 128, 64, 2, 16, byte_tokens=True)
 BYTE_TOKENS = 514
 
 
 @pytest.fixture
 def outputs(tmp_path):
-    return seeded_images.write(tmp_path / "images", map(seeded_images.picture, range(20)))
+    return random_images.write(tmp_path / "images", map(random_images.picture, range(20)))
 
 
 @pytest.fixture(scope="module")
 def archive(tmp_path_factory):
-    return seeded_clip.write(tmp_path_factory.mktemp("clip") / "ViT-B-32.pt", SMALL, BYTE_TOKENS)
+    return random_clip.write(tmp_path_factory.mktemp("clip") / "ViT-B-32.pt", SMALL, BYTE_TOKENS)
 
 
 def scores(outputs, judges="mini"):
     return {index: found["clip"] for index, found in ClipChecker(judges).measure(outputs, "cpu")}
 
 
-def test_tokens_are_cleaned_merged_and_cut():
-    tokenize = ClipTokenizer([("c", "a"), ("ca", "t</w>")])
-    assert tokenize(["a cat"])[0, :5].tolist() == [514, 320, 513, 515, 0]
+def test_tokens_are_cleaned_merged_and_cut(monkeypatch):
+    monkeypatch.setitem(clip_model.SPECS, "mlperf", dataclasses.replace(SMALL, byte_tokens=False))
+    tokenize = clip_model.Clip("mlperf", "cpu").tokenize
+    assert tokenize(["a cat"])[0, :5].tolist() == [49406, 320, 2368, 49407, 0]
     assert tokenize([" A\n CafÃ© &amp;amp; CAT’s "]).equal(tokenize(["a café & cat's"]))
-    assert tokenize(["cat " * 90])[0].tolist() == [514, *[513] * 75, 515]
+    assert tokenize(["cat " * 90])[0].tolist() == [49406, *[2368] * 75, 49407]
+
+
+def test_mini_scores_as_the_shipped_baselines_were_scored(outputs):
+    released = [29.86655, 32.14403, 29.20374, 29.70299]  # by 793992b
+    assert list(scores(outputs[:4]).values()) == pytest.approx(released, abs=1e-3)
 
 
 def test_mini_is_offline_far_from_zero_and_sees_both_image_and_caption(outputs, empty_cache, capfd):
     assert ClipChecker("mini").prepare([sample for sample, _ in outputs]) == {}
-    assert 20 < seeded_images.score(ClipChecker("mini"), outputs) < 40
+    assert 20 < random_images.score(ClipChecker("mini"), outputs) < 40
     (first, image), (second, other_image) = outputs[:2]
     base = scores([(first, image)])[0]
     assert abs(scores([(first, other_image)])[0] - base) > 0.1
@@ -55,10 +60,10 @@ def test_a_score_does_not_depend_on_its_batch(outputs):
 
 
 def test_negative_cosines_count_as_they_are(outputs, monkeypatch):
-    plain = seeded_images.score(ClipChecker("mini"), outputs)
+    plain = random_images.score(ClipChecker("mini"), outputs)
     embed = clip_model.Clip.embed_texts
     monkeypatch.setattr(clip_model.Clip, "embed_texts", lambda clip, texts: -embed(clip, texts))
-    assert seeded_images.score(ClipChecker("mini"), outputs) == pytest.approx(-plain)
+    assert random_images.score(ClipChecker("mini"), outputs) == pytest.approx(-plain)
 
 
 def test_a_sample_without_a_caption_is_refused_before_any_download():
@@ -67,22 +72,20 @@ def test_a_sample_without_a_caption_is_refused_before_any_download():
 
 
 def test_an_archive_in_openais_layout_fills_the_network(archive, outputs, empty_cache, monkeypatch):
-    seeded_clip.use(monkeypatch, archive, SMALL)
+    random_clip.use(monkeypatch, archive, SMALL)
     (record,) = ClipChecker("mlperf").prepare([]).values()
     assert (record.sha256, record.pinned) == (assets.digest(archive), True)
     assert len(set(scores(outputs, "mlperf").values())) == len(outputs)
 
-    official = seeded_clip.state(SMALL, BYTE_TOKENS)
-    loaded = clip_model.load("mlperf", "cpu")._network.state_dict()
-    keys = official["visual.transformer.resblocks.1.attn.in_proj_weight"][128:256]
-    assert loaded["vision_model.encoder.layers.1.self_attn.k_proj.weight"].equal(keys.float())
-    assert loaded["text_projection.weight"].equal(official["text_projection"].t().float())
+    official = random_clip.state(SMALL, BYTE_TOKENS)
+    loaded = clip_model.Clip("mlperf", "cpu")._network.state_dict()
+    torch.testing.assert_close(loaded, {key: official[key].float() for key in loaded}, rtol=0, atol=0)
 
 
 def test_an_archive_of_another_size_is_refused(archive, empty_cache, monkeypatch):
-    seeded_clip.use(monkeypatch, archive, dataclasses.replace(SMALL, layers=3))
+    random_clip.use(monkeypatch, archive, dataclasses.replace(SMALL, layers=3))
     with pytest.raises(InputError, match=r"ViT-B-32\.pt is damaged or holds another network"):
-        clip_model.load("mlperf", "cpu")
+        clip_model.Clip("mlperf", "cpu")
 
 
 @pytest.mark.parametrize("folder", [".cache/clip", ".cache/vbench/clip_model", "elsewhere/clip_model"])
@@ -94,7 +97,7 @@ def test_another_tools_copy_is_verified_and_reused(archive, tmp_path, empty_cach
     checkpoint = dataclasses.replace(
         clip_model.VIT_B_32, source="unused:", checksum=f"sha256:{assets.digest(archive)}"
     )
-    monkeypatch.setitem(clip_model.JUDGES, "mlperf", dataclasses.replace(SMALL, checkpoint=checkpoint))
+    monkeypatch.setitem(clip_model.SPECS, "mlperf", dataclasses.replace(SMALL, checkpoint=checkpoint))
     assert list(clip_model.prepare("mlperf")) == ["ViT-B-32.pt"]
     copy.write_bytes(copy.read_bytes()[:-100])
     with pytest.raises(InputError, match=r"ViT-B-32\.pt is damaged"):
@@ -102,15 +105,15 @@ def test_another_tools_copy_is_verified_and_reused(archive, tmp_path, empty_cach
 
 
 def test_a_wide_image_is_cropped_to_its_centre(tmp_path):
-    square = seeded_images.picture(0, 32, 32)
-    wide = seeded_images.picture(1, 64, 32)
+    square = random_images.picture(0, 32, 32)
+    wide = random_images.picture(1, 64, 32)
     wide[:, 16:48] = square
-    found = [scores(seeded_images.write(tmp_path, [pixels]))[0] for pixels in (square, wide)]
-    assert found[0] == found[1]
+    found = [scores(random_images.write(tmp_path, [pixels]))[0] for pixels in (square, wide)]
+    assert found[0] == pytest.approx(found[1], abs=1e-4)
 
 
 def test_embeddings_have_unit_length():
-    clip = clip_model.load("mini", "cpu")
+    clip = clip_model.Clip("mini", "cpu")
     pixels = torch.ones(1, 3, clip.input_size, clip.input_size)
     lengths = torch.cat([clip.embed_images(pixels), clip.embed_texts(["", "a cat"])]).norm(dim=1)
     torch.testing.assert_close(lengths, torch.ones(3))

@@ -11,9 +11,9 @@ from genbench.errors import InputError
 from genbench.metrics import fid, frechet
 from genbench.metrics.fid import FidChecker
 from genbench.records import Sample
-from tests.metrics import seeded_images
+from tests.metrics import random_images
 
-WIDTH = fid.JUDGES["mini"].features
+WIDTH = fid.SPECS["mini"].features
 
 
 def draw(seed, count, width=8):
@@ -86,12 +86,12 @@ def test_the_standard_error_is_near_the_true_one_with_fewer_images_than_features
 
 
 def test_mini_is_offline_and_notices_damage_but_not_rounding(tmp_path, empty_cache):
-    pictures = np.stack([seeded_images.picture(seed) for seed in range(60)])
+    pictures = np.stack([random_images.picture(seed) for seed in range(60)])
     rounding = np.random.default_rng(0).integers(-1, 2, pictures.shape)
 
     def score(pixels):
-        outputs = seeded_images.write(tmp_path, pixels.clip(0, 255).astype(np.uint8))
-        return seeded_images.score(FidChecker("mini"), outputs)
+        outputs = random_images.write(tmp_path, pixels.clip(0, 255).astype(np.uint8))
+        return random_images.score(FidChecker("mini"), outputs)
 
     base = score(pictures)
     assert score(pictures + rounding) == pytest.approx(base, rel=0.002)
@@ -117,7 +117,7 @@ def test_each_share_stays_with_its_sample_in_any_order():
 
 
 def test_summarising_does_not_hold_every_images_features(monkeypatch):
-    monkeypatch.setitem(fid.JUDGES, "mini", fid.Spec(32, 256))
+    monkeypatch.setitem(fid.SPECS, "mini", fid.Spec(32, 256))
 
     class Disk:
         def __getitem__(self, index):
@@ -146,7 +146,7 @@ def use_statistics(tmp_path, empty_cache, monkeypatch):
         np.savez_compressed(path := tmp_path / "val2014.npz", **arrays)
         checksum = f"git-blob:{assets.digest(path, 'git-blob')}"
         statistics = dataclasses.replace(fid.COCO_STATISTICS, file=str(path), checksum=checksum)
-        monkeypatch.setitem(fid.JUDGES, "mlperf", fid.Spec(32, 8, statistics=statistics))
+        monkeypatch.setitem(fid.SPECS, "mlperf", fid.Spec(32, 8, statistics=statistics))
 
     return use
 

@@ -10,17 +10,17 @@ from genbench.errors import BrokenOutput, InputError
 from genbench.metrics import image_batches
 from genbench.metrics.clip import ClipChecker
 from genbench.metrics.fid import FidChecker
-from tests.metrics import seeded_images
+from tests.metrics import random_images
 
 pytestmark = pytest.mark.parametrize("checker", [ClipChecker, FidChecker])
 
 
 @pytest.fixture
 def outputs(tmp_path):
-    return seeded_images.write(tmp_path, (seeded_images.picture(n, 64, 48 + n) for n in range(20)))
+    return random_images.write(tmp_path, (random_images.picture(n, 64, 48 + n) for n in range(20)))
 
 
-def test_judges_are_chosen_by_name(checker, empty_cache):
+def test_scoring_models_are_chosen_by_name(checker, empty_cache):
     assert checker(judges="mlperf").identity == {"judges": "mlperf"}
     assert list(checker("mlperf").measure([], "cpu")) == []
     assert checker("mlperf").summarise([], {}) == {}
@@ -38,14 +38,16 @@ def test_each_bad_file_is_named_and_the_rest_are_measured(checker, outputs):
     faults = {index: str(found) for index, found in results if isinstance(found, BrokenOutput)}
     assert "2.png is truncated" in faults.pop(2)
     assert faults == {index: f"{index}.png is missing" for index in range(16, 20)}
-    sound = [found for _, found in results if not isinstance(found, BrokenOutput)]
-    assert json.loads(json.dumps(sound, allow_nan=False)) == sound
+    valid = [found for _, found in results if not isinstance(found, BrokenOutput)]
+    assert json.loads(json.dumps(valid, allow_nan=False)) == valid
 
 
 @pytest.mark.parametrize("value", [0.0, torch.nan])
-def test_a_dead_judge_gives_no_score(checker, outputs, monkeypatch, value):
+def test_a_dead_scoring_model_gives_no_score(checker, outputs, monkeypatch, value):
     monkeypatch.setattr(seeded, "weight", lambda seed, name, shape: torch.full(shape, value))
-    monkeypatch.setattr("genbench.metrics.clip_model._seed", lambda network: seeded.fill(network, ""))
+    monkeypatch.setattr(
+        "genbench.metrics.clip_model._fill_randomly", lambda network: seeded.fill(network, "")
+    )
     results = [found for _, found in checker("mini").measure(outputs[:2], "cpu")]
     assert ["all zeros or not finite" in str(found) for found in results] == [True, True]
 

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import open_clip
 import pytest
 import torch
 import torchvision
@@ -17,9 +18,8 @@ import torchvision
 from genbench import assets, seeded
 from genbench.metrics import clip_model, fid, frechet
 from genbench.metrics.clip import ClipChecker
-from genbench.metrics.clip_tokenizer import ClipTokenizer, read_merges
 from genbench.metrics.fid import FidChecker
-from tests.metrics import seeded_clip, seeded_images
+from tests.metrics import random_clip, random_images
 
 pytestmark = pytest.mark.oracle
 
@@ -27,7 +27,7 @@ REAL = os.environ.get("GENBENCH_TEST_WEIGHTS") == "real"
 PACKAGES = ("pytorch-fid==0.3.0", "open_clip_torch==2.26.1")
 SIZES = [(1024, 1024)] * 12 + [(640, 360), (333, 500), (299, 299), (64, 64), (225, 224), (100, 731)]
 HARD_TEXTS = [
-    *seeded_images.CAPTIONS,
+    *random_images.CAPTIONS,
     "",
     " \t\n",
     "It’s THEY'RE we'll “quoted” ... 3.14159 ½ x²",
@@ -61,15 +61,15 @@ def upstream(tmp_path):
 
 @pytest.fixture(scope="module")
 def outputs(tmp_path_factory):
-    pictures = (seeded_images.picture(seed, *size) for seed, size in enumerate(SIZES))
-    return seeded_images.write(tmp_path_factory.mktemp("images"), pictures)
+    pictures = (random_images.picture(seed, *size) for seed, size in enumerate(SIZES))
+    return random_images.write(tmp_path_factory.mktemp("images"), pictures)
 
 
 def write_inception(path):
     """In pytorch-fid's layout, with norms fitted to a few images so that the features follow the input."""
     network = torchvision.models.Inception3(1008, aux_logits=False, init_weights=False)
     seeded.fill(network, "inception")
-    pixels = torch.from_numpy(np.stack([seeded_images.picture(100 + n, 299, 299) for n in range(4)]))
+    pixels = torch.from_numpy(np.stack([random_images.picture(100 + n, 299, 299) for n in range(4)]))
     with torch.no_grad():
         for name, module in network.named_modules():
             if isinstance(module, torch.nn.BatchNorm2d):
@@ -107,8 +107,8 @@ def test_fid_equals_pytorch_fids(upstream, outputs, statistics, tmp_path, monkey
     if not REAL:
         write_inception(tmp_path / "inception.pth")
         checkpoint = pinned(checkpoint, tmp_path / "inception.pth")
-    spec = dataclasses.replace(fid.JUDGES["mlperf"], checkpoint=checkpoint, statistics=statistics)
-    monkeypatch.setitem(fid.JUDGES, "mlperf", spec)
+    spec = dataclasses.replace(fid.SPECS["mlperf"], checkpoint=checkpoint, statistics=statistics)
+    monkeypatch.setitem(fid.SPECS, "mlperf", spec)
     found = dict(FidChecker().measure(outputs, "cpu"))
     tally = FidChecker().summarise([sample for sample, _ in outputs], found)["fid"]
     ours = np.mean([amount for amount, _ in tally.values()])
@@ -138,11 +138,11 @@ def test_the_distance_of_a_whole_set_equals_pytorch_fids(upstream, statistics, t
 
 def test_clip_equals_open_clips(upstream, outputs, tmp_path, monkeypatch):
     if not REAL:
-        seeded_clip.use(monkeypatch, seeded_clip.write(tmp_path / "ViT-B-32.pt"))
+        random_clip.use(monkeypatch, random_clip.write(tmp_path / "ViT-B-32.pt"))
     ours = np.array([found["clip"] for _, found in ClipChecker().measure(outputs, "cpu")])
     theirs = upstream(
         "clip",
-        checkpoint=assets.fetch(clip_model.JUDGES["mlperf"].checkpoint).path,
+        checkpoint=assets.fetch(clip_model.SPECS["mlperf"].checkpoint).path,
         images=[path for _, path in outputs],
         captions=[sample.text for sample, _ in outputs],
     )
@@ -153,7 +153,7 @@ def test_clip_equals_open_clips(upstream, outputs, tmp_path, monkeypatch):
 
 
 def assert_same_tokens(upstream, texts):
-    tokenize = ClipTokenizer(read_merges(assets.fetch(clip_model.VOCABULARY).path))
+    tokenize = open_clip.SimpleTokenizer()  # the installed version, against 2.26.1
     same = (tokenize(texts).numpy() == upstream("tokens", texts=texts)).all(axis=1)
     assert [text for text, equal in zip(texts, same, strict=True) if not equal] == []
 

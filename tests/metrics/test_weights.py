@@ -10,7 +10,7 @@ import torch
 from genbench import seeded
 from genbench.errors import InputError
 from genbench.metrics.weights import check_state, load_into, load_state
-from tests.metrics.seeded_clip import save_torchscript
+from tests.metrics.random_clip import save_torchscript
 
 BASE = torch.arange(24.0).reshape(4, 6)
 TENSORS = {

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from importlib.metadata import version
 from pathlib import Path
 
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 
 from genbench.errors import BrokenOutput, InputError
 from genbench.inputs import datasets
-from genbench.metrics.wer import WerChecker
+from genbench.metrics.wer import WerChecker, read_transcript
 from genbench.records import Sample
 
 CASES = [
@@ -103,10 +105,23 @@ def test_other_tools_transcripts(tmp_path):
     assert [found["errors"] for found in measure(tmp_path, *files)[1].values()] == [0] * 6
 
 
+def test_a_transcript_saved_as_windows_1252_is_read(tmp_path):
+    (path := tmp_path / "0.txt").write_bytes("Un café, s’il vous plaît".encode("cp1252"))
+    assert read_transcript(path) == "Un café, s’il vous plaît"
+
+
+def test_importing_the_scorer_does_not_import_torch():
+    code = "import sys, genbench.metrics.wer, genbench.metrics.fidelity; exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
 def test_missing_and_damaged_outputs_are_broken_but_an_empty_one_is_not(tmp_path):
     _, found = measure(
         tmp_path,
-        *(("RAIN AGAIN", content) for content in (b"", None, b"\x89PNG", bytes(8), b"9" * 5000)),
+        *(
+            ("RAIN AGAIN", content)
+            for content in (b"", None, b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", bytes(8), b"9" * 5000)
+        ),
     )
     assert found[0]["errors"] == 2
     assert all(isinstance(found[index], BrokenOutput) for index in (1, 2, 3, 4))

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from PIL import ImageFile
 
-from genbench.metrics.weights import State
+RENAMES = ((r"^", "net."),)
 
 
 class Amt(torch.nn.Module):
@@ -21,10 +21,6 @@ class Amt(torch.nn.Module):
         halfway = before.new_full((len(before), 1, 1, 1), 0.5)
         with warnings.catch_warnings(action="ignore"):  # it calls torch.meshgrid the old way
             return self.net(before, after, halfway, eval=True)["imgt_pred"]
-
-
-def convert(checkpoint: State) -> State:
-    return {f"net.{key}": tensor for key, tensor in checkpoint.items()}
 
 
 def _import_from(wheel: Path, name: str) -> types.ModuleType:

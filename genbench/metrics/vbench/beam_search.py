@@ -1,4 +1,7 @@
-"""Beam search that picks the sequences which transformers 4.51.3, or 4.33.2, would."""
+"""Beam search that picks the sequences which transformers 4.51.3, or 4.33.2, would.
+
+The two differ, and MLCommons uses both, so the installed version's search cannot serve.
+"""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,10 +1,9 @@
-"""The files of the published judges, and the places where VBench or PyTorch may already keep them."""
+"""The files of the published scoring models, and the places where VBench or PyTorch may already keep them."""
 
 import os
-import re
 import shutil
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -12,7 +11,7 @@ import torch
 from genbench import assets
 from genbench.assets import Asset, Fetched
 from genbench.errors import InputError
-from genbench.metrics.weights import REMEDY, State
+from genbench.metrics.weights import REMEDY
 
 # Each `file` is the path in VBench's own cache, under this folder of genbench's.
 FOLDER = "vbench/checkpoints/"
@@ -97,11 +96,3 @@ def _unpack(asset: Asset, target: Path) -> None:
             raise InputError(f"{archive} is damaged or has no {target.name}. {REMEDY}") from error
 
     assets.fetch(Asset(f"{Path(asset.file).parent}.zip", asset.source, asset.licence), check=extract)
-
-
-def renamed(state: State, rules: Iterable[tuple[str, str]]) -> State:
-    """Apply each pattern and replacement, in order, to every key."""
-    keys = list(state)
-    for pattern, replacement in rules:
-        keys = [re.sub(pattern, replacement, key) for key in keys]
-    return dict(zip(keys, state.values(), strict=True))

@@ -1,4 +1,4 @@
-"""The dimensions, the two ways in which MLCommons runs VBench, and the choice of judges."""
+"""The dimensions, the two ways in which MLCommons runs VBench, and the sets of scoring models."""
 
 from dataclasses import dataclass
 
@@ -50,16 +50,16 @@ VARIANTS = {
 
 
 @dataclass(frozen=True)
-class Judges:
+class ScoringModels:
     module: str  # offers prepare(network) and load(network, device); imported late, as it needs torch
     scorers: tuple[str, ...]
-    smallest_side: int  # pixels that motion_smoothness and dynamic_degree need
+    min_side: int  # pixels that motion_smoothness and dynamic_degree need
 
 
-JUDGES = {
+SCORING_MODELS = {
     # Under 128 pixels the last level of AMT's and RAFT's pyramids is one cell wide, and they divide by zero.
-    "mlperf": Judges("genbench.metrics.vbench.published", ("native", "official"), smallest_side=128),
-    "mini": Judges("genbench.metrics.vbench.stand_ins", ("native",), smallest_side=16),
+    "mlperf": ScoringModels("genbench.metrics.vbench.published", ("native", "official"), min_side=128),
+    "mini": ScoringModels("genbench.metrics.vbench.mini", ("native",), min_side=16),
 }
 
 

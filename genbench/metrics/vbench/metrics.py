@@ -1,4 +1,4 @@
-"""The six dimensions of one video, for any judges. Every resize and rounding is the official code's."""
+"""The six dimensions of one video, for any scoring models. Every resize and rounding is the official code's."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -81,7 +81,7 @@ def subject_consistency(case: Case, dino: Embedder) -> Measurement:
 def background_consistency(case: Case, clip: clip_model.Clip) -> Measurement:
     def embed(frames: torch.Tensor) -> torch.Tensor:
         frames = resize(frames, [clip.input_size], InterpolationMode.BICUBIC, antialias=False)
-        return clip.embed_images(clip_model.normalise(center_crop(frames, [clip.input_size]) / 255))
+        return clip.embed_images(clip.normalise(center_crop(frames, [clip.input_size]) / 255))
 
     return {BACKGROUND: consistency(torch.cat([embed(frames) for frames in case.batches()]))}
 

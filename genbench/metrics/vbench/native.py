@@ -16,27 +16,27 @@ from genbench.metrics.vbench.definitions import (
     DYNAMIC,
     NETWORKS,
     SMOOTHNESS,
-    Judges,
+    ScoringModels,
     Variant,
     dimensions_of,
 )
 from genbench.records import AssetRecord, Measurement, Sample
 
 
-def prepare(dimensions: Collection[str], judges: Judges, variant: Variant) -> dict[str, AssetRecord]:
+def prepare(dimensions: Collection[str], models: ScoringModels, variant: Variant) -> dict[str, AssetRecord]:
     records: dict[str, AssetRecord] = {}
     for network in dict.fromkeys(NETWORKS[name] for name in DIMENSIONS if name in dimensions):
-        records |= importlib.import_module(judges.module).prepare(network)
+        records |= importlib.import_module(models.module).prepare(network)
     return records
 
 
 def measure(
-    outputs: Sequence[tuple[Sample, Path]], judges: Judges, variant: Variant, fps: int, device: str
+    outputs: Sequence[tuple[Sample, Path]], models: ScoringModels, variant: Variant, fps: int, device: str
 ) -> Iterator[tuple[int, Measurement | BrokenOutput]]:
     loaded: dict[str, Any] = {}
 
     def measure_one(sample: Sample, path: Path) -> Measurement:
-        video = videos.read(path, dimensions_of(sample), fps, judges.smallest_side)
+        video = videos.read(path, dimensions_of(sample), fps, models.min_side)
         case = metrics.Case(sample, video, variant, device)
         measurement: Measurement = {"frames": len(video.frames)}
         for dimension in dimensions_of(sample):
@@ -47,7 +47,7 @@ def measure(
                     del loaded[other]
                 _return_freed_memory()
             if network not in loaded:
-                loaded[network] = importlib.import_module(judges.module).load(network, device)
+                loaded[network] = importlib.import_module(models.module).load(network, device)
             try:
                 with torch.inference_mode():
                     measurement |= metrics.METRICS[dimension](case, loaded[network])

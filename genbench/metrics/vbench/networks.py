@@ -1,4 +1,4 @@
-"""What the metrics ask of a judge. Frames are float RGB, [frames, 3, height, width], on its device."""
+"""What the metrics ask of a scoring model. Frames are float RGB, [frames, 3, height, width]."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -39,7 +39,7 @@ class Captioner(Protocol):
 
 
 def finite(values: torch.Tensor) -> torch.Tensor:
-    """NaN would otherwise pass for a score: it is under every threshold, and casts to a black pixel."""
+    """Return the values, or raise FloatingPointError. NaN is under every threshold, and casts to black."""
     if not values.isfinite().all():
         raise FloatingPointError
     return values

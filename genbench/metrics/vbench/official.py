@@ -15,14 +15,14 @@ import torch
 
 from genbench import assets
 from genbench.errors import BrokenOutput, RunError
-from genbench.metrics import clip_model, weights
+from genbench.metrics import clip_model, scoring_models, weights
 from genbench.metrics.vbench import checkpoints, native, official_env, published, videos
 from genbench.metrics.vbench.definitions import (
     NETWORKS,
     SCENE,
     STYLE,
     SUBJECT,
-    Judges,
+    ScoringModels,
     Variant,
     dimensions_of,
 )
@@ -36,32 +36,32 @@ WRAPPERS = {"amt": "state_dict", "tag2text": "model"}  # the key under which VBe
 Outputs = Sequence[tuple[Sample, Path]]
 
 
-def prepare(dimensions: Collection[str], judges: Judges, variant: Variant) -> dict[str, AssetRecord]:
-    records = native.prepare(dimensions, judges, variant)
+def prepare(dimensions: Collection[str], models: ScoringModels, variant: Variant) -> dict[str, AssetRecord]:
+    records = native.prepare(dimensions, models, variant)
     needed = [published.WHEEL, *(checkpoints.DINO_SOURCES if SUBJECT in dimensions else ())]
     files = [checkpoints.fetch(asset) for asset in needed]
     official_env.python(variant, files[0].path)
-    return records | published.records(files)
+    return records | scoring_models.records(files)
 
 
 def measure(
-    outputs: Outputs, judges: Judges, variant: Variant, fps: int, device: str
+    outputs: Outputs, models: ScoringModels, variant: Variant, fps: int, device: str
 ) -> Iterator[tuple[int, Measurement | BrokenOutput]]:
     """All of `outputs` have the same dimensions."""
     dimensions = dimensions_of(outputs[0][0])
-    sound, lengths = [], {}
+    readable, lengths = [], {}
     for sample, path in outputs:  # VBench would skip a missing video, and score part of a truncated one
         try:
-            lengths[sample.index] = len(videos.read(path, dimensions, fps, judges.smallest_side).frames)
-            sound.append((sample, path))
+            lengths[sample.index] = len(videos.read(path, dimensions, fps, models.min_side).frames)
+            readable.append((sample, path))
         except BrokenOutput as error:
             yield sample.index, BrokenOutput(str(error))
-    if not sound:
+    if not readable:
         return
     python = official_env.python(variant, checkpoints.fetch(published.WHEEL).path)
     files = layout(dimensions)
-    for start in range(0, len(sound), VIDEOS_PER_PROCESS):
-        part = sound[start : start + VIDEOS_PER_PROCESS]
+    for start in range(0, len(readable), VIDEOS_PER_PROCESS):
+        part = readable[start : start + VIDEOS_PER_PROCESS]
         with tempfile.TemporaryDirectory(prefix="genbench-vbench-") as name:
             folder = Path(name)
             stage(folder, part, files)
@@ -69,9 +69,9 @@ def measure(
             results = json.loads((folder / "out" / "run_eval_results.json").read_text())
             evidence = json.loads((folder / "evidence.json").read_text())
         for sample, path in part:
-            found = _measurement(_staged_name(sample), results, evidence, variant, path)
+            result = _measurement(_staged_name(sample), results, evidence, variant, path)
             frames = {"frames": lengths[sample.index]}
-            yield sample.index, found if isinstance(found, BrokenOutput) else frames | found
+            yield sample.index, result if isinstance(result, BrokenOutput) else frames | result
 
 
 def layout(dimensions: Collection[str]) -> dict[str, Path]:
@@ -79,7 +79,9 @@ def layout(dimensions: Collection[str]) -> dict[str, Path]:
     files = {}
     for network in {NETWORKS[name] for name in dimensions}:
         if network == "clip":
-            if archive := clip_model.spec("mlperf").checkpoint:  # pinned, so VBench may run it as TorchScript
+            if archive := clip_model.SPECS[
+                "mlperf"
+            ].checkpoint:  # pinned, so VBench may run it as TorchScript
                 files["clip_model/ViT-B-32.pt"] = clip_model.fetch(archive).path
             continue
         row = published.NETWORKS[network]

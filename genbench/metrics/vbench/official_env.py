@@ -61,17 +61,8 @@ def _build(folder: Path, host: list[str], packages: list[str], wheel: Path) -> N
     own = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
     (own / "host.pth").write_text("".join(f"import site; site.addsitedir({path!a})\n" for path in host))
     # One at a time, to name the one that fails: pip's own words may hold the index's credentials.
+    install = ["-m", "pip", "install", "--no-deps", "--ignore-installed", "--no-compile", "--retries", "1"]
     for package in (*packages, str(wheel)):
-        install = [
-            "-m",
-            "pip",
-            "install",
-            "--no-deps",
-            "--ignore-installed",
-            "--no-compile",
-            "--retries",
-            "1",
-        ]
         if subprocess.run([_interpreter(folder), *install, package], capture_output=True).returncode:
             hint = (
                 f"It may have no wheel for {platform.system()} on {platform.machine()}: decord 0.6.0 has "

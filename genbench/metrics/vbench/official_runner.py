@@ -39,7 +39,7 @@ class Witness:
         if not values.isfinite().all():
             self.video["not_finite"].append(self.dimension)
 
-    def saw_flow(self, speed: float, judge: Any, frame: Any, flow: Any) -> None:
+    def saw_flow(self, speed: float, scorer: Any, frame: Any, flow: Any) -> None:
         self.check(flow)
         self.video.setdefault("flow", []).append(speed)
 

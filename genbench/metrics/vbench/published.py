@@ -1,15 +1,17 @@
-"""The `mlperf` judges: the networks and checkpoints that VBench uses."""
+"""The `mlperf` scoring models: the networks and checkpoints that VBench uses."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers.initialization import no_init_weights
 
 from genbench import assets
-from genbench.metrics import clip_model, weights
+from genbench.checkpoint_keys import rename
+from genbench.metrics import clip_model, scoring_models, weights
 from genbench.metrics.vbench import amt, checkpoints, dino, raft, tag2text
 from genbench.records import AssetRecord
 
@@ -20,17 +22,20 @@ log = logging.getLogger(__name__)
 class Network:
     checkpoint: assets.Asset
     build: Callable[..., torch.nn.Module]  # given the path of each of `needs`
-    convert: Callable[[weights.State], weights.State]  # from the checkpoint's keys to the module's
+    renames: tuple[tuple[str, str], ...] = ()  # from the checkpoint's keys to the module's
     needs: tuple[assets.Asset, ...] = ()
+
+    def read(self, path: Path) -> weights.State:
+        return {rename(key, self.renames): tensor for key, tensor in weights.load_state(path).items()}
 
 
 WHEEL = assets.official("vbench")
 NETWORKS = {
-    "dino": Network(checkpoints.DINO, dino.Dino, dino.convert),
-    "amt": Network(checkpoints.AMT, amt.Amt, amt.convert, (WHEEL,)),
-    "raft": Network(checkpoints.RAFT, raft.Raft, raft.convert),
+    "dino": Network(checkpoints.DINO, dino.Dino),
+    "amt": Network(checkpoints.AMT, amt.Amt, amt.RENAMES, (WHEEL,)),
+    "raft": Network(checkpoints.RAFT, raft.Raft, raft.RENAMES),
     "tag2text": Network(
-        checkpoints.TAG2TEXT, tag2text.from_files, tag2text.convert, (WHEEL, checkpoints.BERT_VOCABULARY)
+        checkpoints.TAG2TEXT, tag2text.from_files, tag2text.RENAMES, (WHEEL, checkpoints.BERT_VOCABULARY)
     ),
 }
 
@@ -40,33 +45,28 @@ def prepare(network: str) -> dict[str, AssetRecord]:
         return clip_model.prepare("mlperf")
     if network == "amt":
         log.warning(
-            "motion_smoothness is judged by AMT, whose licence (%s) forbids commercial use.",
+            "motion_smoothness is scored by AMT, whose licence (%s) forbids commercial use.",
             checkpoints.AMT.licence,
         )
-    return records(fetch(network)[1])
+    return scoring_models.records(fetch(network)[1])
 
 
 def load(network: str, device: str) -> Any:
     if network == "clip":
-        return clip_model.load("mlperf", device)
+        return clip_model.Clip("mlperf", device)
     module, (checkpoint, *_) = fetch(network)
-    state = NETWORKS[network].convert(weights.load_state(checkpoint.path))
     # Assigned, not copied: the file is mapped, so the weights are in memory once. `fetch` saw that they fit.
-    module.load_state_dict(state, strict=False, assign=True)
+    module.load_state_dict(NETWORKS[network].read(checkpoint.path), strict=False, assign=True)
     return module.eval().requires_grad_(False).to(device, torch.float32)
 
 
 def fetch(network: str) -> tuple[torch.nn.Module, list[assets.Fetched]]:
-    """The module with its weights unset, and its files. The first is a checkpoint that was seen to fit it."""
+    """Return the module with its weights unset, and its files. The first is a checkpoint that fits it."""
     row = NETWORKS[network]
     others = [checkpoints.fetch(asset) for asset in row.needs]
     with no_init_weights():
         module = row.build(*(file.path for file in others))
     checkpoint = checkpoints.fetch(
-        row.checkpoint, lambda path: weights.check_state(module, row.convert(weights.load_state(path)), path)
+        row.checkpoint, lambda path: weights.check_state(module, row.read(path), path)
     )
     return module, [checkpoint, *others]
-
-
-def records(files: list[assets.Fetched]) -> dict[str, AssetRecord]:
-    return {file.path.name: AssetRecord(sha256=file.sha256, pinned=file.pinned) for file in files}

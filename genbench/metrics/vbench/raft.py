@@ -2,10 +2,8 @@
 
 import torch
 from torchvision.models.optical_flow import raft_large
-from torchvision.models.optical_flow.raft import CorrBlock, make_coords_grid, upsample_flow
 
-from genbench.metrics.vbench.checkpoints import renamed
-from genbench.metrics.weights import State
+from genbench.kernels.optical_flow import final_flow
 
 ITERATIONS = 20
 
@@ -34,19 +32,4 @@ class Raft(torch.nn.Module):
         self.net = raft_large()
 
     def forward(self, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
-        """As torchvision's forward, but only the last iteration is brought up to full size."""
-        net = self.net
-        before, after = before.contiguous(), after.contiguous()
-        correlations = CorrBlock()  # not the network's own, which would keep its gigabyte between calls
-        correlations.build_pyramid(net.feature_encoder(before), net.feature_encoder(after))
-        hidden, context = net.context_encoder(before).chunk(2, dim=1)
-        hidden, context = hidden.tanh(), context.relu()
-        start = end = make_coords_grid(len(before), *hidden.shape[2:]).to(before.device)
-        for _ in range(ITERATIONS):
-            hidden, step = net.update_block(hidden, context, correlations.index_pyramid(end), end - start)
-            end = end + step
-        return upsample_flow(end - start, net.mask_predictor(hidden))
-
-
-def convert(checkpoint: State) -> State:
-    return renamed(checkpoint, RENAMES)
+        return final_flow(self.net, before, after, ITERATIONS)

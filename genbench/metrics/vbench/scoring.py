@@ -1,16 +1,17 @@
-"""The VBench checker: a choice of judges, variant and scorer."""
+"""The VBench checker: a choice of scoring models, variant and scorer."""
 
 import importlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from genbench.errors import BrokenOutput, InputError
+from genbench.metrics.scoring_models import choose
 from genbench.metrics.vbench import tallies
-from genbench.metrics.vbench.definitions import JUDGES, VARIANTS, dimensions_of
+from genbench.metrics.vbench.definitions import SCORING_MODELS, VARIANTS, dimensions_of
 from genbench.records import AssetRecord, Generation, Judging, Measurement, Sample, Tally
 
-# Modules that offer prepare(dimensions, judges, variant) and measure(outputs, judges, variant, fps, device).
+# Modules that offer prepare(dimensions, models, variant) and measure(outputs, models, variant, fps, device).
 SCORERS = {"native": "genbench.metrics.vbench.native", "official": "genbench.metrics.vbench.official"}
 
 
@@ -24,13 +25,12 @@ class VBenchChecker:
     fps: int = 16
 
     def __post_init__(self) -> None:
-        _require(self.judges, JUDGES, "set of VBench judges")
-        _require(self.variant, VARIANTS, "VBench variant")
-        _require(self.scorer, SCORERS, "VBench scorer")
-        if self.scorer not in JUDGES[self.judges].scorers:
+        choose(VARIANTS, self.variant, "VBench variant")
+        choose(SCORERS, self.scorer, "VBench scorer")
+        if self.scorer not in choose(SCORING_MODELS, self.judges).scorers:
             raise InputError(
-                f"The {self.scorer} scorer runs VBench's networks and cannot use the {self.judges} judges. "
-                "Use the native scorer, or a profile with the mlperf judges."
+                f"The {self.scorer} scorer runs VBench's networks and cannot use the {self.judges} scoring models. "
+                "Use the native scorer, or a profile with the mlperf scoring models."
             )
         if self.fps <= 0:
             raise InputError(f"A video cannot play at {self.fps} fps. Give a positive rate.")
@@ -42,7 +42,7 @@ class VBenchChecker:
     def prepare(self, samples: Sequence[Sample]) -> dict[str, AssetRecord]:
         dimensions = {name for sample in samples for name in dimensions_of(sample)}
         scorer = importlib.import_module(SCORERS[self.scorer])
-        return scorer.prepare(dimensions, JUDGES[self.judges], VARIANTS[self.variant])
+        return scorer.prepare(dimensions, SCORING_MODELS[self.judges], VARIANTS[self.variant])
 
     def measure(
         self, outputs: Sequence[tuple[Sample, Path]], device: str
@@ -53,15 +53,14 @@ class VBenchChecker:
             groups.setdefault(dimensions_of(sample), []).append((sample, path))
         for group in groups.values():
             scorer = importlib.import_module(SCORERS[self.scorer])
-            yield from scorer.measure(group, JUDGES[self.judges], VARIANTS[self.variant], self.fps, device)
+            yield from scorer.measure(
+                group, SCORING_MODELS[self.judges], VARIANTS[self.variant], self.fps, device
+            )
 
-    def summarise(self, measured: Sequence[Sample], found: Mapping[int, Measurement]) -> dict[str, Tally]:
-        return tallies.summarise(measured, found, VARIANTS[self.variant])
-
-
-def _require(name: str, known: Collection[str], kind: str) -> None:
-    if name not in known:
-        raise InputError(f"There is no {kind} named {name!r}. Choose from: {', '.join(known)}.")
+    def summarise(
+        self, measured: Sequence[Sample], measurements: Mapping[int, Measurement]
+    ) -> dict[str, Tally]:
+        return tallies.summarise(measured, measurements, VARIANTS[self.variant])
 
 
 def checker(generation: Generation, judging: Judging) -> VBenchChecker:

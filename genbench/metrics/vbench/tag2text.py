@@ -10,14 +10,13 @@ import torch
 from tokenizers import BertWordPieceTokenizer
 from torch import nn
 from torchvision.models import SwinTransformer
+from transformers import BlipTextConfig, BlipTextModel
 
-from genbench.metrics.vbench import beam_search, bert, onednn
-from genbench.metrics.vbench.checkpoints import renamed
+from genbench.kernels import onednn
+from genbench.metrics.vbench import beam_search
 from genbench.metrics.vbench.networks import finite
-from genbench.metrics.weights import State
 
-IMAGE_WIDTH = 1024
-LAYERS, HEADS = 12, 12
+IMAGE_WIDTH, TEXT_WIDTH = 1024, 768
 TAGGER_LAYERS, TAGGER_HEADS = 2, 4
 TAG_THRESHOLD = 0.7
 UNUSED_TAGS = [127, 3265, 3338, 3351, 3355, 3359]
@@ -37,22 +36,12 @@ RENAMES = (
     (r"^fc\.W", "tag_weights"),
     (r"^fc\.b", "tag_biases"),
     # The tagger has no layers of its own: it shares the tag encoder's, as the output shares the embeddings.
-    (r"^(tag_encoder|vision_multi)\.encoder\.layer", "encoder"),
-    (r"^tag_encoder\.embeddings", "encoder_embeddings"),
-    (r"^text_decoder\.bert\.encoder\.layer", "decoder"),
-    (r"^text_decoder\.bert\.embeddings", "decoder_embeddings"),
-    (r"^text_decoder\.cls\.predictions\.decoder\.weight", "decoder_embeddings.words.weight"),
+    (r"^(tag_encoder|vision_multi)", "encoder"),
+    (r"^text_decoder\.bert", "decoder"),
+    (r"^text_decoder\.cls\.predictions\.decoder\.weight", "decoder.embeddings.word_embeddings.weight"),
     (r"^text_decoder\.cls\.predictions(\.decoder)?\.bias", "word_biases"),
     (r"^text_decoder\.cls\.predictions\.transform\.dense", "head.0"),
     (r"^text_decoder\.cls\.predictions\.transform\.LayerNorm", "head.2"),
-    (r"\.(word|position)_embeddings", r".\1s"),
-    (r"attention\.self", "attention"),
-    (r"attention\.output\.dense", "attention.out"),
-    (r"\.attention", ".own"),
-    (r"\.crossattention", ".cross"),
-    (r"\.intermediate\.dense", ".widen"),
-    (r"\.output\.dense", ".narrow"),
-    (r"(\.output)?\.LayerNorm", ".norm"),
 )
 
 
@@ -81,15 +70,12 @@ class Tag2Text(nn.Module):
         super().__init__()
         self.tags, self.vocabulary = tags, vocabulary
         self.swin = _swin()
-        self.tag_queries = nn.Parameter(torch.empty(len(tags), bert.WIDTH))
-        self.tag_weights = nn.Parameter(torch.empty(1, len(tags), bert.WIDTH))
+        self.tag_queries = nn.Parameter(torch.empty(len(tags), TEXT_WIDTH))
+        self.tag_weights = nn.Parameter(torch.empty(1, len(tags), TEXT_WIDTH))
         self.tag_biases = nn.Parameter(torch.empty(1, len(tags)))
-        self.encoder_embeddings = bert.Embeddings(len(vocabulary.ids))
-        self.encoder = nn.ModuleList(bert.Layer(IMAGE_WIDTH) for _ in range(LAYERS))
-        self.decoder_embeddings = bert.Embeddings(len(vocabulary.ids))
-        self.decoder = nn.ModuleList(bert.Layer(bert.WIDTH) for _ in range(LAYERS))
+        self.encoder, self.decoder = _bert(IMAGE_WIDTH), _bert(TEXT_WIDTH)
         self.head = nn.Sequential(
-            nn.Linear(bert.WIDTH, bert.WIDTH), nn.GELU(), nn.LayerNorm(bert.WIDTH, bert.EPSILON)
+            nn.Linear(TEXT_WIDTH, TEXT_WIDTH), nn.GELU(), nn.LayerNorm(TEXT_WIDTH, 1e-12)
         )
         self.word_biases = nn.Parameter(torch.empty(len(vocabulary.ids)))
 
@@ -111,8 +97,13 @@ class Tag2Text(nn.Module):
 
     def _tag(self, image: torch.Tensor) -> str:
         states = self.tag_queries[None]
-        for layer in _layers(self.encoder)[:TAGGER_LAYERS]:
-            states = layer(states, layer.cross.project(image, TAGGER_HEADS))
+        # These layers have no self-attention, and split the encoder's weights into fewer heads.
+        for layer in self.encoder.encoder.layer[:TAGGER_LAYERS]:
+            linears = layer.crossattention.self
+            projected = (linears.query(states), linears.key(image), linears.value(image))
+            heads = (part.unflatten(2, (TAGGER_HEADS, -1)).transpose(1, 2) for part in projected)
+            mixed = nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+            states = layer.feed_forward_chunk(layer.crossattention.output(mixed, states))
         present = (
             finite((states * self.tag_weights).sum(dim=2) + self.tag_biases)[0].sigmoid() > TAG_THRESHOLD
         )
@@ -120,39 +111,32 @@ class Tag2Text(nn.Module):
         return " | ".join(self.tags[number] for number in present.nonzero()[:, 0].tolist())
 
     def _encode(self, tags: Sequence[str], images: torch.Tensor) -> torch.Tensor:
-        """The padding stays in the result, because the decoder attends to it."""
+        """Encode the tags. The padding stays in the result, because the decoder attends to it."""
         ids = self.vocabulary.ids
         rows = [[ids["[ENC]"], *self.vocabulary.encode(tag)[: TAG_TOKENS - 2], ids["[SEP]"]] for tag in tags]
         padded = [row + [ids["[PAD]"]] * (TAG_TOKENS - len(row)) for row in rows]
         tokens = torch.tensor(padded, device=images.device)
-        visible = (tokens != ids["[PAD]"])[:, None, None]
-        states = self.encoder_embeddings(tokens)
-        for layer in _layers(self.encoder):
-            states = layer.own(states, layer.own.project(states, HEADS), visible)
-            states = layer(states, layer.cross.project(images, HEADS))
-        return states
+        return self.encoder(tokens, tokens != ids["[PAD]"], encoder_hidden_states=images).last_hidden_state
 
     def _stepper(self, encoded: torch.Tensor) -> beam_search.Step:
-        """The decoder, keeping its keys and values so that each call costs only its new tokens."""
-        layers, device = _layers(self.decoder), encoded.device
-        sources = [layer.cross.project(encoded, HEADS) for layer in layers]
-        empty = encoded.new_empty(len(encoded) * beam_search.BEAMS, HEADS, 0, bert.WIDTH // HEADS)
-        past = [(empty, empty)] * LAYERS
+        """Return a function that runs the decoder on new tokens, keeping the keys and values of earlier ones."""
+        source, cache = encoded.repeat_interleave(beam_search.BEAMS, dim=0), None
 
         def step(tokens: torch.Tensor, parents: torch.Tensor) -> torch.Tensor:
-            start, count = past[0][0].shape[2], tokens.shape[1]
-            parents = parents.to(device)
-            visible = torch.ones(count, start + count, dtype=torch.bool, device=device).tril(start)
-            states = self.decoder_embeddings(tokens.to(device), start)
-            for depth, layer in enumerate(layers):
-                both = zip(past[depth], layer.own.project(states, HEADS), strict=True)
-                keys, values = (torch.cat([old[parents], new], dim=2) for old, new in both)
-                past[depth] = keys, values
-                states = layer.own(states, past[depth], visible)
-                # A frame's beams attend to the same source, so they can pass for one longer sequence.
-                states = layer(states.view(len(encoded), -1, bert.WIDTH), sources[depth]).view_as(states)
-            words = self.decoder_embeddings.words.weight
-            return finite(nn.functional.linear(self.head(states[:, -1]), words, self.word_biases))
+            nonlocal cache
+            if cache is not None:  # a frame's beams share one source, so cross-attention needs no reordering
+                cache.self_attention_cache.reorder_cache(parents.to(source.device))
+            output = self.decoder(
+                tokens.to(source.device),
+                encoder_hidden_states=source,
+                cache=cache,
+                use_cache=True,
+                is_decoder=True,
+            )
+            cache, words = output.cache, self.decoder.get_input_embeddings().weight
+            return finite(
+                nn.functional.linear(self.head(output.last_hidden_state[:, -1]), words, self.word_biases)
+            )
 
         return step
 
@@ -164,18 +148,16 @@ def from_files(wheel: Path, vocabulary: Path) -> Tag2Text:
     return Tag2Text(tags, Vocabulary(vocabulary.read_text("utf-8").removesuffix("\n").split("\n")))
 
 
-def convert(checkpoint: State) -> State:
-    return renamed(checkpoint, RENAMES)
+def _bert(source_width: int) -> BlipTextModel:
+    """Return BERT-base with cross-attention, which Tag2Text took from BLIP with its 30,524 tokens."""
+    config = BlipTextConfig(encoder_hidden_size=source_width, num_attention_heads=12)
+    return BlipTextModel(config, add_pooling_layer=False)
 
 
 def _swin() -> nn.Sequential:
-    """Swin-B with windows of 12, up to its last normalisation: [frames, 12, 12, IMAGE_WIDTH]."""
+    """Return Swin-B with windows of 12, up to its last normalisation: [frames, 12, 12, IMAGE_WIDTH]."""
     swin = SwinTransformer([4, 4], 128, depths=[2, 2, 18, 2], num_heads=[4, 8, 16, 32], window_size=[12, 12])
     for module in swin.modules():
         if (index := getattr(module, "relative_position_index", None)) is not None:
             module.register_buffer("relative_position_index", index, persistent=False)  # not a weight
     return nn.Sequential(*swin.features, swin.norm)
-
-
-def _layers(stack: nn.ModuleList) -> list[bert.Layer]:
-    return [layer for layer in stack if isinstance(layer, bert.Layer)]

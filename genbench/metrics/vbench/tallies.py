@@ -7,11 +7,11 @@ from genbench.records import Measurement, Sample, Tally
 
 
 def summarise(
-    measured: Sequence[Sample], found: Mapping[int, Measurement], variant: Variant
+    measured: Sequence[Sample], measurements: Mapping[int, Measurement], variant: Variant
 ) -> dict[str, Tally]:
     tallies: dict[str, Tally] = {name: {} for name in DIMENSIONS}
     for sample in measured:
-        measurement = found[sample.index]
+        measurement = measurements[sample.index]
         for name in dimensions_of(sample):
             weight = _weight(name, measurement["frames"], variant)
             tallies[name][sample.index] = (measurement[name] * weight, weight)

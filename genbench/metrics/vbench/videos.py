@@ -17,7 +17,7 @@ def flow_stride(fps: float) -> int:
     return max(1, round(fps / FLOW_FPS))
 
 
-def read(path: Path, dimensions: Sequence[str], fps: int, smallest_side: int) -> media.Video:
+def read(path: Path, dimensions: Sequence[str], fps: int, min_side: int) -> media.Video:
     """Decode a video, or raise BrokenOutput if its scores would not mean what they should."""
     video = media.read_video(path)
     if not math.isclose(video.fps, fps, rel_tol=FPS_TOLERANCE):
@@ -31,9 +31,9 @@ def read(path: Path, dimensions: Sequence[str], fps: int, smallest_side: int) ->
     (width, height), *others = {(frame.width, frame.height) for frame in video.frames}
     if others:
         raise BrokenOutput(f"{path.name} changes its frame size midway")
-    if min(width, height) < smallest_side and {SMOOTHNESS, DYNAMIC} & set(dimensions):
+    if min(width, height) < min_side and {SMOOTHNESS, DYNAMIC} & set(dimensions):
         raise BrokenOutput(
-            f"{path.name} is {width} x {height}, and these judges need {smallest_side} pixels on each side "
+            f"{path.name} is {width} x {height}, and these scoring models need {min_side} pixels on each side "
             "to measure motion"
         )
     return video
@@ -42,6 +42,6 @@ def read(path: Path, dimensions: Sequence[str], fps: int, smallest_side: int) ->
 def not_finite(path: Path, dimension: str) -> BrokenOutput:
     what = "flow" if dimension == DYNAMIC else "values"
     return BrokenOutput(
-        f"{path.name} cannot be scored: the judge of {dimension} gave non-finite {what}. "
+        f"{path.name} cannot be scored: the scoring model of {dimension} gave non-finite {what}. "
         "Score it on another device to tell whether the video or the device is at fault."
     )

@@ -1,4 +1,4 @@
-"""Small seeded videos, and samples that ask for them to be scored."""
+"""Small synthetic videos, and samples that ask for them to be scored."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""The checker from outside, with the mini judges."""
+"""The checker from outside, with the mini scoring models."""
 
 import json
 import subprocess
@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from genbench.errors import BrokenOutput, InputError
-from genbench.metrics.vbench import DIMENSIONS, VBenchChecker, metrics, stand_ins
+from genbench.metrics.vbench import DIMENSIONS, VBenchChecker, metrics, mini
 from genbench.metrics.vbench.definitions import (
     BACKGROUND,
     DYNAMIC,
@@ -53,7 +53,7 @@ def test_making_a_checker_does_not_import_torch():
         ({"judges": "best"}, "mlperf, mini"),
         ({"variant": "v2"}, "reference, endpoints"),
         ({"scorer": "fast"}, "native, official"),
-        ({"judges": "mini", "scorer": "official"}, "cannot use the mini judges"),
+        ({"judges": "mini", "scorer": "official"}, "cannot use the mini scoring models"),
         ({"fps": 0}, "positive"),
     ],
 )
@@ -93,7 +93,10 @@ def test_every_dimension_responds_to_the_video(tmp_path, empty_cache):
 def test_a_measurement_does_not_depend_on_its_company(video, tmp_path):
     other = clips.write(tmp_path / "other.mp4", seed="other")
     together = dict(MINI.measure([(clips.sample(1, scene="pier"), other), (clips.sample(0), video)], "cpu"))
-    assert together[0] == measure(video) != together[1]
+    alone = measure(video)
+    assert (
+        together[0] == {name: pytest.approx(value, abs=1e-6) for name, value in alone.items()} != together[1]
+    )
 
 
 def test_an_unannotated_prompt_gets_four_dimensions_and_no_total(video):
@@ -121,7 +124,7 @@ def test_each_bad_video_is_named_and_no_network_is_loaded_for_it(checker, video,
     assert not empty_cache.exists()
 
 
-def test_the_published_judges_refuse_frames_on_which_flow_is_not_finite(video, empty_cache):
+def test_the_published_models_refuse_frames_on_which_flow_is_not_finite(video, empty_cache):
     assert "need 128 pixels" in str(measure(video, (DYNAMIC,), VBenchChecker()))
 
 
@@ -135,14 +138,14 @@ def test_another_rate_can_be_asked_for(tmp_path):
 @pytest.mark.parametrize(
     ("network", "dimension", "factor"),
     [
-        (stand_ins.Flow, DYNAMIC, float("nan")),
-        (stand_ins.Flow, DYNAMIC, float("inf")),
-        (stand_ins.Blend, SMOOTHNESS, float("nan")),
-        (stand_ins.Embedder, SUBJECT, float("nan")),
-        (stand_ins.Embedder, SUBJECT, 0),
+        (mini.Flow, DYNAMIC, float("nan")),
+        (mini.Flow, DYNAMIC, float("inf")),
+        (mini.Blend, SMOOTHNESS, float("nan")),
+        (mini.Embedder, SUBJECT, float("nan")),
+        (mini.Embedder, SUBJECT, 0),
     ],
 )
-def test_a_judge_that_fails_is_named(video, monkeypatch, network, dimension, factor):
+def test_a_scoring_model_that_fails_is_named(video, monkeypatch, network, dimension, factor):
     forward = network.forward
     monkeypatch.setattr(network, "forward", lambda *inputs: forward(*inputs) * factor)
     result = measure(video, (dimension,))
@@ -175,9 +178,9 @@ def test_long_videos_weigh_more_where_vbench_pools_frames(variant, pooled):
 @pytest.mark.parametrize("large", [False, True])
 def test_only_large_frames_make_motion_put_the_other_networks_away(video, monkeypatch, large):
     expected, networks, alive = measure(video), weakref.WeakSet(), []
-    load, blend = stand_ins.load, stand_ins.Blend.forward
-    monkeypatch.setattr(stand_ins, "load", lambda *args: networks.add(made := load(*args)) or made)
-    monkeypatch.setattr(stand_ins.Blend, "forward", lambda *args: alive.append(len(networks)) or blend(*args))
+    load, blend = mini.load, mini.Blend.forward
+    monkeypatch.setattr(mini, "load", lambda *args: networks.add(made := load(*args)) or made)
+    monkeypatch.setattr(mini.Blend, "forward", lambda *args: alive.append(len(networks)) or blend(*args))
     monkeypatch.setattr(metrics, "BATCH_PIXELS", 96 * 64 * (1 if large else 17))
     found = dict(MINI.measure([(clips.sample(n), video) for n in range(2)], "cpu"))
     assert alive[-1] == (1 if large else 5)

@@ -1,4 +1,4 @@
-"""Getting the published judges' files. RAFT, which is small and needs no wheel, stands for all four."""
+"""Getting the published scoring models' files. RAFT, which is small and needs no wheel, stands for all four."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""Each formula, with judges whose answers are known."""
+"""Each formula, with scoring models whose answers are known."""
 
 from fractions import Fraction
 from types import SimpleNamespace
@@ -62,7 +62,7 @@ def test_dynamic_degree_stops_as_soon_as_the_answer_is_known(fast, batch):
 
 
 @pytest.mark.parametrize(("variant", "expected"), [("reference", 0.3), ("endpoints", 0.2)])
-def test_only_the_reference_judges_style_by_the_last_frame(variant, expected):
+def test_only_the_reference_scores_style_by_the_last_frame(variant, expected):
     clip = SimpleNamespace(
         preprocess=lambda image: torch.tensor([image.getpixel((0, 0))[0] / 100]),
         embed_images=lambda pixels: pixels,

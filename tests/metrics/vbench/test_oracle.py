@@ -1,6 +1,7 @@
 """The native scorer against the official one, at full size. GENBENCH_TEST_WEIGHTS=real uses real files."""
 
 import functools
+import itertools
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +20,7 @@ from genbench.metrics.vbench.definitions import (
     SUBJECT,
     VARIANTS,
 )
-from tests.metrics.vbench import clips, seeded_judges
+from tests.metrics.vbench import clips, random_weights
 
 pytestmark = pytest.mark.oracle
 
@@ -34,12 +35,12 @@ every_case = pytest.mark.parametrize(("variant", "clip"), [(v, clip) for v in VA
 
 @pytest.fixture(scope="module")
 def dimensions():
-    """Install the judges. DINO's code is on GitHub alone, so it is used only if this machine has it."""
+    """Install the scoring models. DINO's code is on GitHub alone, so it is used only if this machine has it."""
     with pytest.MonkeyPatch.context() as monkeypatch:
         if REAL_WEIGHTS:
             yield DIMENSIONS
             return
-        seeded_judges.use(monkeypatch)
+        random_weights.use(monkeypatch)
         has_dino = all(
             any(path.is_file() for path in (assets.cache_dir() / source.file, *checkpoints.copies(source)))
             for source in checkpoints.DINO_SOURCES
@@ -57,7 +58,7 @@ def videos(tmp_path_factory):
 def both(dimensions, videos):
     """The native and the official measurement of a clip."""
     outputs = [
-        (clips.sample(i, dimensions, scene=seeded_judges.SCENE_WORDS), path) for i, path in enumerate(videos)
+        (clips.sample(i, dimensions, scene=random_weights.SCENE_WORDS), path) for i, path in enumerate(videos)
     ]
 
     @functools.cache
@@ -97,8 +98,8 @@ def test_tags_and_captions_are_identical(both, variant, clip):
     ]
 
 
-@pytest.mark.skipif(REAL_WEIGHTS, reason="it is about the seeded weights")
-def test_the_seeded_weights_tell_frames_and_variants_apart(both):
+@pytest.mark.skipif(REAL_WEIGHTS, reason="it is about the random weights")
+def test_the_random_weights_tell_frames_and_variants_apart(both):
     found = {(variant, clip): both(variant, clip)[1] for variant in VARIANTS for clip in CLIPS}
     assert {measurement[DYNAMIC] for measurement in found.values()} == {0, 1}
     assert any(0 < measurement[SCENE] < 1 for measurement in found.values())
@@ -115,7 +116,7 @@ def test_the_official_scorer_does_not_read_overflowing_flow_as_stillness(dimensi
         (clips.sample(0, (DYNAMIC,)), clips.write(tmp_path / "0.mp4", width=128, height=128, length=5))
     ]
     ((_, result),) = VBenchChecker(scorer="official").measure(outputs, "cpu")
-    assert "0.mp4 cannot be scored: the judge of dynamic_degree gave non-finite flow" in str(result)
+    assert "0.mp4 cannot be scored: the scoring model of dynamic_degree gave non-finite flow" in str(result)
 
 
 def test_the_score_command_gives_the_same_scores_with_either_scorer(dimensions, genbench, tmp_path):
@@ -138,7 +139,7 @@ def test_two_ranks_score_the_last_frame_alone(dimensions, videos, tmp_path):
     outputs = [(clips.sample(index, (STYLE,)), path) for index, path in enumerate(videos)]
     official.stage(tmp_path, outputs, official.layout([STYLE]))
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda rank: seeded_judges.run_upstream("two_ranks.py", tmp_path, rank), "01"))
+        list(pool.map(lambda rank: random_weights.run_upstream("two_ranks.py", tmp_path, rank), "01"))
     theirs = json.loads((tmp_path / "out0" / "run_eval_results.json").read_text())[STYLE][0]
 
     def score(variant):
@@ -157,18 +158,21 @@ def test_two_ranks_score_the_last_frame_alone(dimensions, videos, tmp_path):
 def test_beam_search_picks_what_transformers_picks(dimensions, variant, tmp_path):
     """On 360 tables of logits, from those that end at once to those that never do."""
     prompt, end, items = [1, 5, 6, 7], 2, 6
-    tables = [2 * seeded.normal(f"beams/{number}", (items, 101, 12)) for number in range(60)]
+    # Logits depend on the length as well as on the sum of the tokens. Otherwise two beams can take the same
+    # steps in another order, which is an exact tie that each CPU's rounding breaks in its own way.
+    tables = [2 * seeded.normal(f"beams/{number}", (items, 30, 101, 12)) for number in range(60)]
     for number, table in enumerate(tables):
         table[..., end] += number % 10 - 6
     torch.save({"tables": tables, "prompt": prompt, "end": end}, tmp_path / "task.pt")
-    seeded_judges.run_upstream("beams.py", tmp_path, variant=variant)
+    random_weights.run_upstream("beams.py", tmp_path, variant=variant)
 
     def search(table, legacy):
         sums = torch.zeros(items * beam_search.BEAMS, dtype=torch.long)
+        lengths = itertools.count(len(prompt))
 
         def step(tokens, parents):
             sums.copy_(sums[parents] + tokens.sum(dim=1))
-            return table[torch.arange(len(sums)) // beam_search.BEAMS, sums % table.shape[1]]
+            return table[torch.arange(len(sums)) // beam_search.BEAMS, next(lengths), sums % table.shape[2]]
 
         return beam_search.search(step, items, prompt, end, legacy)
 

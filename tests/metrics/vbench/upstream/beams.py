@@ -17,7 +17,7 @@ class Lookup(transformers.PreTrainedModel, transformers.GenerationMixin):
 
     def forward(self, input_ids, **_):
         items = torch.arange(len(input_ids)) // 3
-        logits = self.table[items, input_ids.sum(dim=1) % self.table.shape[1]]
+        logits = self.table[items, input_ids.shape[1], input_ids.sum(dim=1) % self.table.shape[2]]
         return transformers.modeling_outputs.CausalLMOutputWithPast(logits=logits[:, None])
 
 

@@ -1,4 +1,4 @@
-"""A seeded ViT-B-32.pt in OpenAI's layout: a TorchScript archive, with its matrices in fp16."""
+"""A ViT-B-32.pt with random weights, in OpenAI's layout: a TorchScript archive, with its matrices in fp16."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ import torch
 from genbench import assets, seeded
 from genbench.metrics import clip_model
 
-FULL_SIZE = clip_model.JUDGES["mlperf"]
+FULL_SIZE = clip_model.SPECS["mlperf"]
 
 
 def shapes(spec, tokens):
@@ -77,7 +77,7 @@ def write(path, spec=FULL_SIZE, tokens=49408):
 
 
 def use(monkeypatch, path, spec=FULL_SIZE):
-    """Have the `mlperf` judges load `path`, pinned to its own checksum, in place of OpenAI's file."""
+    """Have the `mlperf` scoring models load `path`, pinned to its own checksum, in place of OpenAI's file."""
     checksum = f"sha256:{assets.remembered_sha256(path)}"
     checkpoint = dataclasses.replace(clip_model.VIT_B_32, file=str(path.absolute()), checksum=checksum)
-    monkeypatch.setitem(clip_model.JUDGES, "mlperf", dataclasses.replace(spec, checkpoint=checkpoint))
+    monkeypatch.setitem(clip_model.SPECS, "mlperf", dataclasses.replace(spec, checkpoint=checkpoint))

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from genbench import seeded
-from genbench.metrics.vbench import onednn
+from genbench.kernels import onednn
 
 
 @pytest.mark.parametrize("bias", [True, False])
@@ -11,8 +11,8 @@ def test_linear_layers_give_the_same_values_by_another_route(bias):
     layer = seeded.fill(torch.nn.Linear(48, 20, bias=bias), "linear")
     strided = seeded.uniform("rows", (3, 48, 5)).mT
     with torch.profiler.profile() as profile, onednn.linears(strided.device) as mode:
-        found = layer(strided).relu()
-    torch.testing.assert_close(found, layer(strided).relu())
+        output = layer(strided).relu()
+    torch.testing.assert_close(output, layer(strided).relu())
     assert ("aten::linear" in {event.name for event in profile.events()}) == (mode is None)
 
 

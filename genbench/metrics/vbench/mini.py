@@ -1,4 +1,4 @@
-"""The `mini` judges: small, seeded and offline. They respond to a video but know nothing of its quality."""
+"""The `mini` scoring models, with random weights. They respond to a video but know nothing of its quality."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,12 +19,12 @@ FLOW_DAMPING = 0.008
 
 
 def prepare(network: str) -> dict[str, AssetRecord]:
-    return clip_model.prepare("mini") if network == "clip" else {}
+    return {}
 
 
 def load(network: str, device: str) -> Any:
     if network == "clip":
-        return clip_model.load("mini", device)
+        return clip_model.Clip("mini", device)
     small = {"dino": Embedder, "amt": Blend, "raft": Flow, "tag2text": Tagger}[network]()
     return seeded.fill(small, f"vbench/{network}").eval().requires_grad_(False).to(device)
 
@@ -49,7 +49,7 @@ class Blend(torch.nn.Module):
 
 
 class Flow(torch.nn.Module):
-    """Lucas and Kanade's estimate of one shift for the whole frame. A seeded RAFT sees motion in anything."""
+    """Lucas and Kanade's estimate of one shift for the whole frame. A random RAFT sees motion in anything."""
 
     def forward(self, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
         first, second = _coarse_luma(before, FLOW_CELL), _coarse_luma(after, FLOW_CELL)
@@ -62,7 +62,7 @@ class Flow(torch.nn.Module):
 
 
 class Tagger(torch.nn.Module):
-    """Any word has a seeded direction, and is seen in the frames whose coarse layout points along it."""
+    """Any word has a random direction, and is seen in the frames whose coarse layout points along it."""
 
     input_size = 32
 
@@ -77,5 +77,5 @@ class Tagger(torch.nn.Module):
 
 
 def _coarse_luma(frames: torch.Tensor, cell: int) -> torch.Tensor:
-    """What H.264 keeps best. On colour or detail, its noise would flip many more yes-or-no answers."""
+    """Return what H.264 keeps best. On colour or detail, its noise would flip many more yes-or-no answers."""
     return functional.avg_pool2d((frames * frames.new_tensor(LUMA)[:, None, None]).sum(dim=1), cell)

@@ -1,4 +1,4 @@
-"""Full-size checkpoints with seeded weights, in the layout that VBench's own networks save."""
+"""Full-size checkpoints with random weights, in the layout that VBench's own networks save."""
 
 import json
 import math
@@ -13,10 +13,10 @@ from huggingface_hub import hf_hub_download
 from genbench import assets, seeded
 from genbench.metrics.vbench import checkpoints, official, official_env, published
 from genbench.metrics.vbench.definitions import VARIANTS
-from tests.metrics import seeded_clip
+from tests.metrics import random_clip
 
 END_TOKEN = 102
-SCENE_WORDS = "weigh pro"  # in some of the seeded captions, and not in others
+SCENE_WORDS = "weigh pro"  # in some of the random weights' captions, and not in others
 
 # A pattern of keys -> a factor. Plain random weights give runaway flow, and one caption for every frame.
 GAINS = {
@@ -36,10 +36,10 @@ GAINS = {
 
 
 def use(monkeypatch):
-    """Have the `mlperf` judges load seeded files, from a cache of their own (5 GB, made on first use)."""
+    """Have the `mlperf` scoring models load random weights, from a cache of their own (5 GB, made on first use)."""
     cache = assets.cache_dir() / "seeded-vbench"
     monkeypatch.setenv("GENBENCH_CACHE", str(cache))
-    seeded_clip.use(monkeypatch, seeded_clip.write(cache / "ViT-B-32.pt"))
+    random_clip.use(monkeypatch, random_clip.write(cache / "ViT-B-32.pt"))
     vocabulary = checkpoints.BERT_VOCABULARY
     with assets.building(cache / vocabulary.file) as scratch:
         if scratch:
