@@ -10,7 +10,8 @@ from genbench.kernels import onednn
 def test_linear_layers_give_the_same_values_by_another_route(bias):
     layer = seeded.fill(torch.nn.Linear(48, 20, bias=bias), "linear")
     strided = seeded.uniform("rows", (3, 48, 5)).mT
-    with torch.profiler.profile() as profile, onednn.linears(strided.device) as mode:
+    cpu_only = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=cpu_only) as profile, onednn.linears(strided.device) as mode:
         output = layer(strided).relu()
     torch.testing.assert_close(output, layer(strided).relu())
     assert ("aten::linear" in {event.name for event in profile.events()}) == (mode is None)

@@ -125,7 +125,9 @@ def test_the_score_command_gives_the_same_scores_with_either_scorer(dimensions, 
     )
     clips.write(tmp_path / "waves-0.mp4", width=128, height=128, length=5, change=0.3)
     ours, theirs = (
-        genbench("score", "video", tmp_path, "--prompts", "prompts.json", "--scorer", scorer)
+        genbench(
+            "score", "video", tmp_path, "--prompts", "prompts.json", "--scorer", scorer, "--device", "cpu"
+        )
         for scorer in ("native", "official")
     )
     assert (ours.code, theirs.code) == (0, 0), ours.said + theirs.said
