@@ -6,7 +6,7 @@ from functools import partial
 from statistics import fmean, median
 from typing import Any
 
-from genbench import gate, loadgen_log, stats
+from genbench import gate, loadgen_log, metrics, stats
 from genbench.assets import digest
 from genbench.records import Deviation, Finished, History, Run, Scores, Startup, Usage, Work
 from genbench.result import (
@@ -76,7 +76,12 @@ def result(folder: RunFolder) -> Result:
     timed, figures = timed_lines(folder, history), performance(folder)
     timing_done = timing_is_complete(folder, history)
     accuracy = _accuracy(folder, scores) if scores else Accuracy()
-    checks = [gate.outputs(problems(folder) + (scores.problems if scores else []))]
+    checks = [
+        gate.outputs(
+            problems(folder) + (scores.problems if scores else []),
+            len({line.index for line in folder.lines()}),
+        )
+    ]
     if scores and not scores.problems:
         checks += _quality_checks(folder, scores, accuracy)
     if timing_done and run.traffic.latency_bound_s:
@@ -196,19 +201,22 @@ def _performance(folder: RunFolder, history: History, timed: Sequence[Finished],
 
 def _accuracy(folder: RunFolder, scores: Scores) -> Accuracy:
     table = stats.Table(scores.tallies, scores.samples)
-    names = sorted(table.columns, key=lambda name: name != "vbench")
+    names = list(table.columns)
     groups = [folder.samples[index].group for index in scores.samples]
     values: dict[str, int | float] = {name: table.score(name) for name in names}
     intervals = {name: stats.bootstrap(groups, partial(table.resampled, name)) for name in names}
-    if "wer" in values:
-        hundred_errors, words = table.columns["wer"].sum(axis=0)
-        values |= {"errors": round(hundred_errors / 100), "words": round(words)}
+    for name in names:
+        if counts := metrics.find(name).counts:
+            amount, weight = table.columns[name].sum(axis=0)
+            values |= dict(zip(counts, (round(amount / 100), round(weight)), strict=True))
     return Accuracy(
         samples=len(scores.samples),
         scores=values or None,
         intervals={name: interval for name, interval in intervals.items() if interval} or None,
         worst={
-            name: stats.worst(name, scores.tallies[name])[:WORST_SHOWN] for name in names if name != "vbench"
+            name: stats.worst(name, scores.tallies[name])[:WORST_SHOWN]
+            for name in names
+            if name not in table.parts
         },
         fidelity_db=min(scores.fidelity_db.values(), default=None),
         judges=scores.judges,

@@ -5,19 +5,17 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from genbench import stats
+from genbench import metrics, stats
 from genbench.records import Limits, Scores
 from genbench.result import Check, Interval, Verdict
 
-# The bar, as a multiple of the baseline's score. CLIP's and FID's are the half-widths of MLPerf's windows.
-BASELINE_FACTORS = {"vbench": 0.99, "word_accuracy": 0.99, "clip": 0.998, "fid": 1.02}
 SMALLEST_SUBSET = 30
 PROBLEMS_SHOWN = 3
 
 
-def outputs(problems: Sequence[str]) -> Check:
+def outputs(problems: Sequence[str], count: int = 0) -> Check:
     if not problems:
-        return Check(name="outputs", status="met", detail="Every output is sound.")
+        return Check(name="outputs", status="met", detail=f"All {count:,} outputs are valid.")
     more = f"; and {len(problems) - PROBLEMS_SHOWN} more" if len(problems) > PROBLEMS_SHOWN else ""
     detail = f"Broken or missing outputs: {'; '.join(problems[:PROBLEMS_SHOWN])}{more}."
     return Check(name="outputs", status="missed", detail=detail)
@@ -50,9 +48,7 @@ def baseline(scores: Scores, earlier: Scores, groups: Mapping[int, str], set_siz
     """Compare on the samples that both runs scored, resampled together so that their difficulty cancels."""
     shared = sorted(set(scores.samples) & set(earlier.samples))
     ours, theirs = stats.Table(scores.tallies, shared), stats.Table(earlier.tallies, shared)
-    names = [name for name in BASELINE_FACTORS if name in ours.columns and name in theirs.columns]
-    if not names and ours.dimensions and "vbench" not in earlier.tallies:
-        names = ["vbench"]  # prompts with no annotations: the mean of the dimensions that they have
+    names = [name for name in ours.columns if name in theirs.columns and metrics.find(name).tolerance]
     if not names or len(shared) < min(SMALLEST_SUBSET, set_size):
         detail = (
             f"{len(shared)} samples are too few to compare with the baseline: use {SMALLEST_SUBSET} or more."
@@ -61,14 +57,16 @@ def baseline(scores: Scores, earlier: Scores, groups: Mapping[int, str], set_siz
     strata = [groups[index] for index in shared]
     return [
         Check(name="baseline", status="undecided", score=name, detail="FID compares only on equal sets.")
-        if name == "fid" and set(scores.samples) != set(earlier.samples)
+        if metrics.find(name).needs_reference and set(scores.samples) != set(earlier.samples)
         else _paired(name, ours, theirs, strata)
         for name in names
     ]
 
 
 def _paired(name: str, ours: stats.Table, theirs: stats.Table, strata: Sequence[str]) -> Check:
-    factor, sign = BASELINE_FACTORS[name], -1 if name in stats.LOWER_IS_BETTER else 1
+    metric = metrics.find(name)
+    sign = 1 if metric.higher_is_better else -1
+    factor = 1 - sign * (metric.tolerance or 0)
 
     def bar(score: np.ndarray | float) -> np.ndarray:
         return score + (factor - 1) * np.abs(score)  # word accuracy can be negative
@@ -80,18 +78,17 @@ def _paired(name: str, ours: stats.Table, theirs: stats.Table, strata: Sequence[
     margin = sign * (score - limit)
     low, high = stats.bootstrap(strata, slack) or (-math.inf, math.inf)
     target = f"at {'least' if sign > 0 else 'most'} {limit:.5g}"
-    label = name if name in ours.columns else "The mean of the dimensions"
     words = {
-        "met": "meets the baseline's bar",
-        "missed": "misses the baseline's bar",
-        "undecided": "is short of the baseline's bar by less than the noise",
+        "met": "is within the baseline's limit",
+        "missed": "is beyond the baseline's limit",
+        "undecided": "is beyond the baseline's limit, but there are too few samples to be sure",
     }
     status = "met" if margin >= 0 else "missed" if high < 0 else "undecided"
     return Check.model_validate(
         {
             "name": "baseline",
             "status": status,
-            "detail": f"{label} {score:.5g} {words[status]} ({target}, on {ours.size} samples).",
+            "detail": f"{metric.label} {score:.5g} {words[status]} ({target}, on {ours.size} samples).",
             "score": name,
             "target": target,
             "margin": margin,

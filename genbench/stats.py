@@ -1,10 +1,10 @@
 """Percentiles as LoadGen defines them, and scores with their bootstrap intervals."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
+from genbench import metrics
 from genbench.records import Tally
 from genbench.result import Interval
 
@@ -12,16 +12,7 @@ RESAMPLES = 2000
 RESAMPLES_AT_ONCE = 100
 CONFIDENCE = 0.95
 EARLY_STOPPING_RISK = 0.01
-
-VBENCH_DIMENSIONS = (
-    "subject_consistency",
-    "background_consistency",
-    "motion_smoothness",
-    "dynamic_degree",
-    "appearance_style",
-    "scene",
-)
-LOWER_IS_BETTER = ("fid", "wer")
+VBENCH_DIMENSIONS = metrics.METRICS["vbench"].parts
 
 
 def percentile(values: Iterable[float], share: float) -> float:
@@ -31,14 +22,11 @@ def percentile(values: Iterable[float], share: float) -> float:
 
 def early_stopping(values: Sequence[float], share: float = 0.9) -> float | None:
     """A value that the true percentile is under with 99% confidence; None if there are too few to say."""
-    count, over, cumulative = len(values), 0, 0.0
-    for slow in range(count):
-        ways = math.lgamma(count + 1) - math.lgamma(slow + 1) - math.lgamma(count - slow + 1)
-        cumulative += math.exp(ways + slow * math.log1p(-share) + (count - slow) * math.log(share))
-        if cumulative >= EARLY_STOPPING_RISK:
-            break
-        over = slow
-    return sorted(values)[count - over] if over else None
+    from scipy.special import bdtr
+
+    count = len(values)
+    over = int((bdtr(np.arange(count), count, 1 - share) < EARLY_STOPPING_RISK).sum()) - 1
+    return sorted(values)[count - over] if over > 0 else None
 
 
 class Table:
@@ -50,14 +38,21 @@ class Table:
             for name, tally in tallies.items()
         }
         self.size = len(indices)
-        self.columns = {name: column for name, column in columns.items() if column[:, 1].any()}
-        self.dimensions = [name for name in VBENCH_DIMENSIONS if name in self.columns]
-        if len(self.dimensions) < len(VBENCH_DIMENSIONS):
-            self.columns.pop("vbench", None)
+        measured = {name: column for name, column in columns.items() if column[:, 1].any()}
+        for name in measured:
+            metrics.find(name)
+        self.columns: dict[str, np.ndarray] = {}  # in the order of METRICS
+        self.parts: dict[str, list[str]] = {}
+        for name, metric in metrics.METRICS.items():
+            parts = [part for part in metric.parts if part in measured]
+            if parts and (len(parts) < len(metric.parts)) == bool(metric.stands_in_for):
+                self.columns[name], self.parts[name] = measured[parts[0]], parts
+            elif name in measured and not metric.parts:
+                self.columns[name] = measured[name]
 
     def resampled(self, name: str, counts: np.ndarray) -> np.ndarray:
-        if name == "vbench":
-            return 100 * np.mean([self.resampled(dimension, counts) for dimension in self.dimensions], axis=0)
+        if name in self.parts:
+            return 100 * np.mean([self.resampled(part, counts) for part in self.parts[name]], axis=0)
         amounts, weights = (counts @ self.columns[name]).T
         with np.errstate(invalid="ignore", divide="ignore"):
             return amounts / weights
@@ -78,12 +73,12 @@ def bootstrap(groups: Sequence[str], statistic: Callable[[np.ndarray], np.ndarra
     for _ in range(RESAMPLES // RESAMPLES_AT_ONCE):
         draws = np.hstack([random.choice(places, (RESAMPLES_AT_ONCE, len(places))) for places in members])
         values.append(statistic(np.stack([np.bincount(row, minlength=len(groups)) for row in draws])))
-    found = np.concatenate(values)
-    low, high = np.quantile(found[np.isfinite(found)], [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+    resampled = np.concatenate(values)
+    low, high = np.quantile(resampled[np.isfinite(resampled)], [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
     return float(low), float(high)
 
 
 def worst(name: str, tally: Tally) -> list[int]:
     """The samples of one score, worst first."""
-    sign = -1 if name in LOWER_IS_BETTER else 1
+    sign = 1 if metrics.find(name).higher_is_better else -1
     return sorted(tally, key=lambda index: (sign * tally[index][0] / (tally[index][1] or 1), index))

@@ -8,12 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binom
 
-from genbench import gate, profiles, stats
+from genbench import gate, metrics, profiles, stats
+from genbench.errors import InputError
+from genbench.metrics.vbench import DIMENSIONS
 from genbench.records import Sample, Scores
 from genbench.result import Check
 from genbench.run import selection
 
-PUBLISHED_ORDER = sorted(stats.VBENCH_DIMENSIONS)
+PUBLISHED_ORDER = sorted(DIMENSIONS)
 
 
 def scores(**values):
@@ -81,7 +83,7 @@ def test_both_sides_of_every_baseline_bar(name, just_met, just_missed):
 
 
 def test_the_vbench_bar_and_prompts_without_annotations():
-    for names in (("vbench", *stats.VBENCH_DIMENSIONS), stats.VBENCH_DIMENSIONS[:4]):
+    for names in (("vbench", *DIMENSIONS), DIMENSIONS[:4]):
         theirs = scores(**{name: [0.5] * 40 for name in names})
         for factor, status in ((0.9901, "met"), (0.9899, "missed")):
             assert (
@@ -160,18 +162,18 @@ def test_early_stopping_follows_the_binomial_rule(count):
 @given(st.lists(st.tuples(st.floats(0, 100), st.integers(1, 40)), min_size=2, max_size=12))
 def test_a_score_and_its_interval_lie_within_the_samples_range(rows):
     table = stats.Table(
-        {"x": {i: (value * weight, weight) for i, (value, weight) in enumerate(rows)}}, range(len(rows))
+        {"clip": {i: (value * weight, weight) for i, (value, weight) in enumerate(rows)}}, range(len(rows))
     )
-    low, high = stats.bootstrap([""] * len(rows), lambda counts: table.resampled("x", counts))
+    low, high = stats.bootstrap([""] * len(rows), lambda counts: table.resampled("clip", counts))
     values, weights = zip(*rows, strict=True)
-    assert table.score("x") == pytest.approx(np.average(values, weights=weights))
+    assert table.score("clip") == pytest.approx(np.average(values, weights=weights))
     assert min(values) - 1e-9 <= low <= high <= max(values) + 1e-9
 
 
 def test_the_interval_is_as_wide_as_theory_says_and_keeps_groups_apart():
     values = np.random.RandomState(1).normal(0, 1, 400) + np.repeat([0, 100], 200)
-    table = stats.Table(scores(x=values).tallies, range(400))
-    low, high = stats.bootstrap(["a"] * 200 + ["b"] * 200, lambda counts: table.resampled("x", counts))
+    table = stats.Table(scores(clip=values).tallies, range(400))
+    low, high = stats.bootstrap(["a"] * 200 + ["b"] * 200, lambda counts: table.resampled("clip", counts))
     assert high - low == pytest.approx(2 * 1.96 / 20, rel=0.15)
 
 
@@ -188,3 +190,11 @@ def test_any_number_of_samples_is_spread_over_the_groups(sizes, share):
     chosen = [groups[index] for index in order[: round(share * len(groups))]]
     for group, size in enumerate(sizes):
         assert abs(chosen.count(str(group)) - size * len(chosen) / len(groups)) < 1.5
+
+
+def test_a_new_metric_needs_only_its_row_and_an_unknown_one_is_an_error(monkeypatch):
+    ours, theirs = scores(sharpness=[1] * 40), scores(sharpness=[2] * 40)
+    with pytest.raises(InputError, match="no metric 'sharpness'"):
+        against(ours, theirs)
+    monkeypatch.setitem(metrics.METRICS, "sharpness", metrics.Metric("Sharpness", "sharpness", tolerance=0.1))
+    assert [check.status for check in against(ours, theirs)] == ["missed"]

@@ -18,16 +18,32 @@ class Metric:
     higher_is_better: bool = True
     tolerance: float | None = None  # the share of a baseline's score that may be lost; None: not compared
     by_sample: bool = True  # whether one sample's share of it is a figure worth showing
+    parts: tuple[str, ...] = ()  # it is 100 times the mean of these metrics
+    stands_in_for: str | None = None  # the metric in whose place it is given when some parts are lacking
+    counts: tuple[str, str] | None = None  # of a percentage: the names under which its two terms are reported
+    needs_reference: bool = (
+        False  # it is a distance between whole sets, and cannot be recomputed without a download
+    )
 
 
 # The tolerances of CLIP and FID are the half-widths of MLPerf's windows.
 METRICS = {
-    "vbench": Metric("VBench", "vbench", tolerance=0.01, by_sample=False),
+    "vbench": Metric("VBench", "vbench", tolerance=0.01, by_sample=False, parts=DIMENSIONS),
+    "vbench_mean": Metric(
+        "Mean of the dimensions",
+        "vbench",
+        tolerance=0.01,
+        by_sample=False,
+        parts=DIMENSIONS,
+        stands_in_for="vbench",
+    ),
     **{name: Metric(name.replace("_", " ").capitalize(), "vbench") for name in DIMENSIONS},
     "word_accuracy": Metric("Word accuracy", "wer", "%", tolerance=0.01, by_sample=False),
-    "wer": Metric("WER", "wer", "%", higher_is_better=False),
+    "wer": Metric("WER", "wer", "%", higher_is_better=False, counts=("errors", "words")),
     "clip": Metric("CLIP", "clip", tolerance=0.002),
-    "fid": Metric("FID", "fid", higher_is_better=False, tolerance=0.02, by_sample=False),
+    "fid": Metric(
+        "FID", "fid", higher_is_better=False, tolerance=0.02, by_sample=False, needs_reference=True
+    ),
 }
 
 

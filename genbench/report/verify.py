@@ -14,13 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from genbench import derive, loadgen_log, media, progress
+from genbench import derive, loadgen_log, metrics, progress, tasks
 from genbench.assets import digest
 from genbench.errors import BrokenOutput, GenbenchError, InputError
-from genbench.mlperf.audit import speed as audit_speed
+from genbench.measurements import Measurements
+from genbench.mlperf.audit import speed
 from genbench.records import Finished, Record, Scores
 from genbench.result import Result
 from genbench.store import SIGNATURES, RunFolder, outputs_digest, read_record, sign
+from genbench.tasks.base import Task
 
 SHOWN = 10  # mismatches of one kind
 # LoadGen's clock starts before genbench's and stops after it; on a busy machine a thread may wait between them.
@@ -104,7 +106,7 @@ def _outputs(folder: RunFolder) -> Iterator[str]:
             elif damage := folder.damage(line):
                 owner = owners.get(digest(path)) if path.is_file() else None
                 yield f"{damage}{'' if owner is None else f': it is the output of sample {owner}'}."
-            elif not line.problem and not _holds_raw(path, line):
+            elif not line.problem and not _holds_raw(tasks.create(folder.run.settings), path, line):
                 yield f"{name} does not hold what the system returned for sample {index}."
             advance(1)
     for index in folder.run.fidelity:
@@ -116,12 +118,15 @@ def _outputs(folder: RunFolder) -> Iterator[str]:
             yield f"raw/{folder.raw(index).name} does not hold the pixels of sample {index}."
 
 
-def _holds_raw(path: Path, line: Finished) -> bool:
+def _holds_raw(task: Task, path: Path, line: Finished) -> bool:
     """As far as can be told: an MP4 that genbench encoded has lost its raw pixels."""
-    if line.raw_sha256 in (None, line.sha256) or path.suffix == ".mp4":
+    if line.raw_sha256 in (None, line.sha256) or not task.lossless:
         return True
     try:
-        return hashlib.sha256(media.read_image(path).tobytes()).hexdigest() == line.raw_sha256
+        return (
+            task.media_type != "text"
+            and hashlib.sha256(task.read(path).tobytes()).hexdigest() == line.raw_sha256
+        )
     except BrokenOutput:
         return False
 
@@ -210,28 +215,31 @@ def _scores(folder: RunFolder) -> Iterator[str]:
         yield "scores.json was made from other inputs or outputs than this run's."
     if scores.samples != sorted(run.scored or run.timed):
         yield "scores.json covers other samples than the run set out to score."
-    measured: dict[tuple[str, int], list[tuple[float, float]]] = {}  # several, if it was scored again
-    for _, line in folder.measurements.entries():
-        for name, pairs in _tallied(line.found).items():
-            measured.setdefault((name, line.index), []).extend(pairs)
-    # The first is computed from its dimensions, and the second needs the judges' statistics.
-    for name in sorted(scores.tallies.keys() - {"vbench", "fid"}):
-        for index in scores.samples:
-            pair, expected = scores.tallies[name].get(index), measured.get((name, index), [])
-            if pair is None and expected and folder.samples[index].text is not None:
-                yield f"scores.json leaves sample {index} out of {name}."
-            elif pair is not None and pair not in expected:
-                yield f"The {name} of sample {index} in scores.json is not that in measurements.jsonl."
+    if scores.tallies and current:
+        yield from _tallies(folder, scores)
 
 
-def _tallied(found: dict[str, Any]) -> dict[str, list[tuple[float, float]]]:
-    """The amounts and weights that a measurement can give. The checkers themselves would import torch."""
-    if "words" in found:
-        errors, words = found["errors"], found["words"]
-        return {"wer": [(100 * errors, words)], "word_accuracy": [(100 * (words - errors), words)]}
-    weights = [1, found["frames"], found["frames"] - 1] if "frames" in found else [1]
-    numbers = {name: value for name, value in found.items() if isinstance(value, int | float)}
-    return {name: [(value * weight, weight) for weight in weights] for name, value in numbers.items()}
+def _tallies(folder: RunFolder, scores: Scores) -> Iterator[str]:
+    """Have each checker summarise its cached measurements again. No output is measured."""
+    run, kept = folder.run, folder.kept()
+    chosen = {name: scores.judges[name] for name in ("variant", "scorer") if name in scores.judges}
+    names = [name for name in scores.tallies if not metrics.find(name).needs_reference]
+    samples = [folder.samples[index] for index in scores.samples]
+    for checker in metrics.checkers(names, run.settings.generation, run.judging.model_copy(update=chosen)):
+        identity = {
+            key: scores.judges.get(key, "") for key in checker.identity
+        }  # with that machine's versions
+        measured = Measurements(folder, checker, identity, {index: kept[index] for index in scores.samples})
+        if lacking := [index for index in scores.samples if index not in measured]:
+            yield f"measurements.jsonl lacks sample {lacking[0]}, which scores.json scores."
+            continue
+        for name, tally in checker.summarise(samples, measured).items():
+            stated = scores.tallies.get(name, {})
+            for index in sorted(tally.keys() | stated.keys()):
+                if index not in stated:
+                    yield f"scores.json leaves sample {index} out of {name}."
+                elif index not in tally or not np.allclose(stated[index], tally[index], rtol=1e-9):
+                    yield f"The {name} of sample {index} in scores.json is not that in measurements.jsonl."
 
 
 def _audits(folder: RunFolder) -> Iterator[str]:
@@ -239,7 +247,7 @@ def _audits(folder: RunFolder) -> Iterator[str]:
         trial, stated = folder.part("audit", test), {finding.name: finding for finding in audit.findings}
         if "sound" in stated and not audit.passed:
             continue
-        for finding in audit_speed.findings(test, folder, trial):
+        for finding in speed.findings(test, folder, trial):
             if finding.name not in stated or stated[finding.name].met != finding.met:
                 yield f"audit/{test}/audit.json misstates its logs. {finding.detail}"
         sources = (
@@ -260,6 +268,8 @@ def _result(folder: RunFolder) -> Iterator[str]:
     left_out = None if stated.format_version == found.format_version else WORDING
     dumps = (one.model_dump(mode="json", include=fields, exclude=left_out) for one in (stated, found))
     for name, old, new in _differences("", *dumps):
+        if left_out and "vbench_mean" in (name.rpartition(".")[2], new):  # format 1 did not report it
+            continue
         yield f"result.json has {name} {json.dumps(old)}, but the records give {json.dumps(new)}."
 
 

@@ -1,35 +1,18 @@
 """Measures a run's outputs, caching each measurement as it is made, and writes scores.json."""
 
-import hashlib
-import json
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
-from genbench import machine, progress, threads
+from genbench import machine, metrics, progress, threads
 from genbench.errors import BrokenOutput
+from genbench.measurements import Measurements
 from genbench.metrics.base import Checker
-from genbench.records import AssetRecord, Finished, Judging, Measured, Measurement, Sample, Scores, Tally
+from genbench.records import AssetRecord, Finished, Judging, Scores, Tally
 from genbench.run import fidelity, selection
-from genbench.store import Journal, RunFolder, outputs_digest
+from genbench.store import RunFolder, outputs_digest
 from genbench.systems.ranks.scoring import RemoteChecker, borrowed
 from genbench.tasks.base import Task
-
-
-class _OnDisk(Mapping[int, Measurement]):
-    """Measurements by sample, read when asked for: those of 5,000 images need not all be in memory."""
-
-    def __init__(self, journal: Journal[Measured], offsets: dict[int, int]) -> None:
-        self.journal, self.offsets = journal, offsets
-
-    def __getitem__(self, index: int) -> Measurement:
-        return self.journal.at(self.offsets[index]).found
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self.offsets)
-
-    def __len__(self) -> int:
-        return len(self.offsets)
 
 
 def score(
@@ -72,24 +55,16 @@ def score(
     folder.save("scores.json", scores)
 
 
-def measurement_key(checker: Checker, sample: Sample, line: Finished) -> str:
-    subject = [type(checker).__name__, checker.identity, sample.model_dump(exclude={"audio"}), line.sha256]
-    return hashlib.sha256(json.dumps(subject, sort_keys=True).encode()).hexdigest()
-
-
 def _measure(
     folder: RunFolder,
     first: Checker,
     checkers: Mapping[str, Checker | RemoteChecker],
     lines: dict[int, Finished],
-) -> tuple[_OnDisk, list[str]]:
+) -> tuple[Measurements, list[str]]:
     """With one copy of a checker on each device."""
-    keys = {index: measurement_key(first, folder.samples[index], line) for index, line in lines.items()}
-    offsets = {
-        found.index: at for at, found in folder.measurements.entries() if keys.get(found.index) == found.key
-    }
+    measured = Measurements(folder, first, first.identity, lines)
     todo = [
-        (folder.samples[index], folder.output(line)) for index, line in lines.items() if index not in offsets
+        (folder.samples[index], folder.output(line)) for index, line in lines.items() if index not in measured
     ]
     problems: dict[int, str] = {}
     appending, stopped = threading.Lock(), threading.Event()
@@ -102,13 +77,11 @@ def _measure(
                 if isinstance(found, BrokenOutput):
                     problems[index] = str(found)
                 else:
-                    offsets[index] = folder.measurements.append(
-                        Measured(key=keys[index], index=index, found=found)
-                    )
+                    measured.add(index, found)
                 advance(1)
 
     label = type(first).__name__.removesuffix("Checker")
-    label = label if label == "VBench" else label.upper()
+    label = next((one.label for one in metrics.METRICS.values() if one.label.lower() == label.lower()), label)
     label += f" on {len(checkers)} devices" if len(checkers) > 1 else ""
     with progress.task(f"Scoring {label}", len(todo), shown=bool(todo)) as advance:
         try:
@@ -119,6 +92,6 @@ def _measure(
         finally:
             with appending:
                 stopped.set()
-    for index in lines.keys() - offsets.keys() - problems.keys():
+    for index in lines.keys() - set(measured) - problems.keys():
         problems[index] = f"sample {index} was not measured"
-    return _OnDisk(folder.measurements, offsets), [problems[index] for index in sorted(problems)]
+    return measured, [problems[index] for index in sorted(problems)]

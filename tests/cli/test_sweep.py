@@ -103,10 +103,12 @@ def test_a_second_sweep_finishes_only_what_the_first_left(sweep):
 
 
 def test_with_no_passing_point_none_is_named(sweep):
-    ended = sweep.run("--sweep", "steps=10,1000", faults={"steps-10": {"fault": "black"}})
+    ended = sweep.run(
+        "--engine", "fast", "--sweep", "dtype=fp32,fp8", faults={"dtype-fp32": {"fault": "black"}}
+    )
     assert (ended.code, *verdicts(ended)) == (1, None, ["fail", None])
     assert all(
-        words in ended.said for words in ("No point passed", "Refused, for the reasons above: steps-1000")
+        words in ended.said for words in ("No point passed", "Refused, for the reasons above: dtype-fp8")
     )
 
 

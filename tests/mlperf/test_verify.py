@@ -63,7 +63,7 @@ def swap(folder):
     return first, second
 
 
-@pytest.mark.parametrize("name", [*TABLE, "accuracy"])
+@pytest.mark.parametrize("name", ["video", "image", "speech", "accuracy"])
 def test_an_untouched_copy_verifies_and_is_left_as_it_was(copy, genbench, name):
     before = tree((folder := copy(name)).path)
     ended = genbench("verify", folder.path)
@@ -89,7 +89,7 @@ def test_it_imports_no_torch(originals):
     script = (
         "import sys; from genbench import cli; sys.exit(cli.invoke(sys.argv[1:]) or 'torch' in sys.modules)"
     )
-    assert subprocess.run([sys.executable, "-c", script, "verify", originals / "image"]).returncode == 0
+    assert subprocess.run([sys.executable, "-c", script, "verify", originals / "speech"]).returncode == 0
 
 
 def test_a_latency_edited_in_the_journal(copy, mismatches):

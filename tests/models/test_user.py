@@ -99,7 +99,9 @@ def test_a_file_that_does_not_import_exits_2_with_its_own_traceback(genbench, tm
 def test_a_fault_names_its_sample_and_loses_nothing(genbench, tmp_path, task, change, code, words):
     engine = engines.write(tmp_path, f"if made == 2: {change}")
     run = genbench(task, *QUICK, "--engine", engine, "--samples", 3, "--scenario", "single-stream")
-    third = json.loads((run.folder / "run.json").read_text())["timed"][2]
+    (third,) = set(json.loads((run.folder / "run.json").read_text())["timed"]) - {
+        line["index"] for line in run.lines[:2]
+    }
     assert run.code == code
     assert words in run.result["reasons"][0] and f"sample {third}" in run.result["reasons"][0]
     assert len(list((run.folder / "outputs").iterdir())) == 2

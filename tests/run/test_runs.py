@@ -167,6 +167,8 @@ def test_a_run_is_never_overwritten(double, tmp_path):
     [
         ("samples = ", "must be TOML"),
         ("smaples = 3", "smaples"),
+        ("target.sharpness.min = 3", "no metric 'sharpness'"),
+        ('family = "sora"', "no model family"),
         ("[generation]\nsteps = 0", "generation.steps"),
     ],
 )

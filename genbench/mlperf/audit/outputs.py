@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from genbench import derive, progress, stats
+from genbench import derive, metrics, progress, stats
 from genbench.errors import BrokenOutput
 from genbench.metrics.fidelity import psnr_db
 from genbench.records import Measurement, Tally
@@ -11,7 +11,7 @@ from genbench.result import Finding
 from genbench.store import RunFolder
 from genbench.tasks.base import Task
 
-SCORE_TOLERANCES = {"vbench": 0.01, "word_accuracy": 0.01, "clip": 0.01, "fid": 0.02}  # MLPerf's
+MIN_TOLERANCE = 0.01  # TEST01's scripts allow this much even of a score whose own window is narrower
 ROUNDING_DB = 30  # between two decoded files: a video encoder makes a small difference a larger one
 SOURCES = {"scored": "those that the run kept", "untimed": "those made one at a time with no clock running"}
 
@@ -36,10 +36,10 @@ def compare(name: Literal["scored", "untimed"], task: Task, expected: RunFolder,
         before, now = (_scores(task, folder, indices) for folder in (expected, trial))
         scores = {score: (before[score], now[score]) for score in before}
         met = bool(scores) and all(
-            abs(old - new) <= SCORE_TOLERANCES[score] * abs(new) for score, (old, new) in scores.items()
+            abs(old - new) <= _tolerance(score) * abs(new) for score, (old, new) in scores.items()
         )
         evidence = "; ".join(
-            f"{score} is {new:.5g} against {old:.5g}, where {SCORE_TOLERANCES[score]:.0%} is allowed"
+            f"{score} is {new:.5g} against {old:.5g}, where {_tolerance(score):.0%} is allowed"
             for score, (old, new) in scores.items()
         )
     detail = (
@@ -49,6 +49,10 @@ def compare(name: Literal["scored", "untimed"], task: Task, expected: RunFolder,
         else f"{differing} of {len(lines)} timed outputs differ from {SOURCES[name]}, and none can be scored."
     )
     return Finding(name=name, met=met, detail=detail, differing=differing, scores=scores)
+
+
+def _tolerance(name: str) -> float:
+    return max(MIN_TOLERANCE, metrics.find(name).tolerance or 0)
 
 
 def _pixels(task: Task, folders: Sequence[RunFolder], indices: Sequence[int]) -> Iterator[list[Any]]:
@@ -71,5 +75,4 @@ def _scores(task: Task, folder: RunFolder, indices: Sequence[int]) -> dict[str, 
                 advance(1)
         tallies |= checker.summarise(samples, found)
     table = stats.Table(tallies, indices)
-    names = {*table.columns, *(["vbench"] if table.dimensions else [])}
-    return {name: table.score(name) for name in SCORE_TOLERANCES if name in names}
+    return {name: table.score(name) for name in table.columns if metrics.find(name).tolerance}
