@@ -1,7 +1,10 @@
 import itertools
 import json
 import os
+import re
+import sys
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -13,6 +16,24 @@ WORKLOADS = ("video", "image", "speech")
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    """Hide the machine's devices from the tests and their child processes, unless -m asks for `device`."""
+    if re.search(r"(?<!not )\bdevice\b", config.option.markexpr):
+        return
+    folder = str(Path(__file__).parent / "no_devices")
+    import_module("tests.no_devices.sitecustomize")
+    sys.path.insert(0, folder)  # ranks take their PYTHONPATH from it
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("device"):
+        from genbench import machine
+
+        if not machine.accelerators():
+            pytest.skip("there is no accelerator, or it is hidden: run pytest -m device")
 
 
 @pytest.fixture(scope="session")
