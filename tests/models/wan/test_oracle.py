@@ -23,6 +23,8 @@ PINNED = [
 ]
 STOCK = """
 import json, sys
+
+sys.modules["torchao"] = sys.modules["kernels"] = None  # optional, and too new for these versions
 import numpy as np, torch, diffusers
 from diffusers.utils import export_to_video
 
@@ -43,8 +45,8 @@ def test_the_frames_schedule_and_mp4_are_those_of_diffusers_0_35_2(genbench, tmp
             subprocess.run([*install, *PINNED], check=True)
     run = genbench("video", "--profile", "mini", "--device", "cpu", "--mode", "accuracy", "--samples", 1)
     folder, wanted = RunFolder(run.folder), profiles.load("video", "mini").generation
-    (sample,), workload = folder.samples.values(), create(folder.run.settings)
-    np.save(tmp_path / "latent.npy", workload.latent.numpy())
+    (sample,), family = folder.samples.values(), create(folder.run.settings)
+    np.save(tmp_path / "latent.npy", family.latent.numpy())
     np.save(tmp_path / "ours.npy", ours := np.load(folder.raw(sample.index)))
     arguments = {
         "prompt": sample.text,
@@ -57,7 +59,7 @@ def test_the_frames_schedule_and_mp4_are_those_of_diffusers_0_35_2(genbench, tmp
         "guidance_scale": 4.0,
         "guidance_scale_2": 3.0,
     }
-    command = [sys.executable, "-c", STOCK, workload.model.folder, json.dumps(arguments)]
+    command = [sys.executable, "-c", STOCK, family.model.folder, json.dumps(arguments)]
     subprocess.run(command, check=True, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(libraries)})
 
     stock = np.load(tmp_path / "stock.npz")
