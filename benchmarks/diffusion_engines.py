@@ -1,4 +1,4 @@
-"""The fast engine's denoisers against stock diffusers', at real widths, with the same seeded weights and dtype.
+"""The fast engine's denoisers against stock diffusers', at real widths, with the same random weights and dtype.
 
     python benchmarks/diffusion_engines.py --threads 1
     python benchmarks/diffusion_engines.py --networks wan --dtypes bf16 --frames 81 --blocks 1 --rounds 1
@@ -17,17 +17,20 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
+from diffusers import Transformer2DModel
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from genbench import machine, profiles, seeded
+from genbench import machine, models, profiles, seeded
+from genbench.kernels import cpu
+from genbench.kernels.networks import fp32_modules
 from genbench.models import architectures, random_weights
 from genbench.models.base import TORCH_DTYPES
-from genbench.models.diffusion.fast import choice, devices, packed, rewrite
-from genbench.models.sdxl import blocks as sdxl
+from genbench.models.diffusion.fast import choice, packed, rewrite
 from genbench.records import Settings
 
 PROMPT_TOKENS = 40  # of Wan's 512; the pipeline fills the rest with zeros
@@ -36,7 +39,7 @@ MIN_DB = {"fp32": 80, "fp16": 40, "bf16": 28}  # of agreement; under this the re
 
 @dataclass(frozen=True)
 class Case:
-    workload: str
+    task: str
     title: str
     network: architectures.Network
     inputs: Callable[[Callable[..., Tensor]], tuple[Tensor, Tensor, Tensor, dict[str, Any]]]
@@ -66,7 +69,7 @@ def unet(side: int, layers: int) -> Case:
         return noise(1, 4, side // 8, side // 8), text.new_full((1,), 500), text, {"added_cond_kwargs": added}
 
     def deepen(built: Any) -> None:
-        for stack in sdxl.stacks(built):
+        for stack in [module for module in built.modules() if isinstance(module, Transformer2DModel)]:
             stack.transformer_blocks.extend([stack.transformer_blocks[0]] * (depths[stack.inner_dim] - 1))
 
     tokens = f"{(side // 16) ** 2:,} and {(side // 32) ** 2:,} tokens"
@@ -81,10 +84,10 @@ def build(case: Case, dtype: torch.dtype, device: torch.device) -> Any:
 
     with init_empty_weights():
         network = random_weights.construct(case.network)
-    wide = set(network._keep_in_fp32_modules or ())
+    upcast = fp32_modules(network)
     weights = {
         name: seeded.weight("benchmark", name, value.shape).to(
-            torch.float32 if wide & {*name.split(".")} else dtype
+            torch.float32 if upcast & {*name.split(".")} else dtype
         )
         for name, value in network.named_parameters()
     }
@@ -120,17 +123,19 @@ def matmul_rate(dtype: torch.dtype, device: torch.device) -> float:
     side = 2048 if device.type == "cpu" else 8192
     square = torch.randn(side, side, dtype=dtype, device=device)
     products = [partial(torch.mm, square, square)]
-    if device.type == "cpu" and not devices.no_packing(dtype):
+    if device.type == "cpu" and not cpu.no_onednn(dtype):
         products.append(partial(packed.Linear(square, None), square))
     return 2 * side**3 / min(timed(product, device)[0] for product in products * 3)
 
 
 def race(case: Case, dtype_name: Any, options: argparse.Namespace) -> None:
     device, dtype = torch.device(options.device), TORCH_DTYPES[dtype_name]
+    reference = profiles.load(case.task, "reference")
     settings = Settings(
-        workload=case.workload,
+        workload=case.task,
+        family=reference.family,
         model=None,
-        generation=profiles.load(case.workload, "reference").generation,
+        generation=reference.generation,
         engine="fast",
         optimisations={name.removeprefix("no-"): not name.startswith("no-") for name in options.optimise},
         dtype=dtype_name,
@@ -139,23 +144,24 @@ def race(case: Case, dtype_name: Any, options: argparse.Namespace) -> None:
     stock = build(case, dtype, device)
     fast = deepcopy(stock)
     latent = case.inputs(lambda *shape: torch.empty(shape))[0]
-    active = choice.choose(settings, device, rewrite.traits(settings, [fast], latent.shape, False)).active
-    kernels = rewrite.denoisers([fast], settings, device, active)
+    blocks = resolve_name(models.find(settings.family).blocks)(settings)
+    active = choice.choose(blocks, device, rewrite.traits(blocks, [fast], latent.shape, {})).active
+    runner = rewrite.denoisers(blocks, [fast], device, active)
     passes = []
     for network in (stock, fast):
         case.deepen(network)
         passes.append(one_pass(case, network, dtype, device))
-        if device.type != "cpu" or kernels.compiles:
+        if device.type != "cpu" or runner.compiles:
             passes[-1]()
     rates, stock_s, fast_s = [], [], []
     for _ in range(options.rounds):
-        kernels.forget()
+        runner.forget()
         rates.append(matmul_rate(dtype, device))
-        (before, expected), (after, found) = (timed(one, device) for one in passes)
+        (before, expected), (after, actual) = (timed(one, device) for one in passes)
         stock_s.append(before)
         fast_s.append(after)
     agreement_db = float(
-        20 * torch.log10(expected.float().norm() / (found.float() - expected.float()).norm())
+        20 * torch.log10(expected.float().norm() / (actual.float() - expected.float()).norm())
     )
     ratios = [before / after for before, after in zip(stock_s, fast_s, strict=True)]
     count, rate = operations(case), max(rates)

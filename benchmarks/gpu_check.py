@@ -1,4 +1,4 @@
-"""Checks and times every accelerator path through the genbench command. Seeded weights: nothing is downloaded.
+"""Checks and times every accelerator path through the genbench command. Random weights: nothing is downloaded.
 
     python benchmarks/gpu_check.py                      # the first accelerator, and the others for --workers
     python benchmarks/gpu_check.py --only 'video mini'  # the checks whose names match
@@ -6,7 +6,7 @@
 
 The mini checks show that a path is right: pixels against the stock pipeline's in fp32 on the CPU, and fp32
 transcripts against the reference engine's there. The full checks time it at real size, and show that its
-outputs are sound. Each has a process to itself, as one CUDA error spoils all that follows in a process.
+outputs are valid. Each has a process to itself, as one CUDA error spoils all that follows in a process.
 The output folder gets every run folder and log, and summary.json. The exit code is 1 if a check failed.
 """
 
@@ -30,20 +30,20 @@ from genbench.errors import InputError
 FAST = "--engine fast"
 OFFLINE = "--scenario offline --batch-size 2"  # with three samples, the last batch is ragged
 LOSSY_DB = 30  # fp8 and step caching may cost the narrow mini networks more than the gate allows
-MIN_AGREEMENT = 0.9  # of characters; seeded weights leave near-ties, which rounding may break either way
+MIN_AGREEMENT = 0.9  # of characters; random weights leave near-ties, which rounding may break either way
 PROFILE = "mini.toml"  # without the shipped baseline, so that a run makes only the samples that it times
-SPEECH_YARDSTICK = "speech mini on the CPU"
+SPEECH_BASELINE = "speech mini on the CPU"
 # A refusal that says one of these is about what is installed, not a fault. "it fails here" is a fault.
-ABSENCES = r"is not installed|it is for |there is no C|needs an NVIDIA|needs torchao|it needs CUDA|prototype"
+ABSENCES = r"not installed|it is for |there is no C|needs an NVIDIA|needs torchao|it needs CUDA|prototype"
 
 
 @dataclass(frozen=True)
 class Check:
-    name: str  # begins with the workload and the size
+    name: str  # begins with the task and the size
     flags: str
     skip: str | None = None
     samples: int = 3
-    least_db: float | None = None  # in place of the gate's bar for fidelity
+    min_db: float | None = None  # in place of the gate's bar for fidelity
     wants_energy: bool = False
 
 
@@ -65,9 +65,9 @@ def mini_checks(device: str, devices: int) -> Iterator[Check]:
     def several(count: int) -> str | None:
         return None if cpu or devices >= count else f"it needs {count} accelerators, and there are {devices}"
 
-    yield Check(SPEECH_YARDSTICK, "--weights seeded --device cpu --dtype fp32")
-    for workload in ("video", "image", "speech"):
-        speech, half = workload == "speech", "bf16" if workload == "video" else "fp16"
+    yield Check(SPEECH_BASELINE, "--weights random --device cpu --dtype fp32")
+    for task in ("video", "image", "speech"):
+        speech, half = task == "speech", "bf16" if task == "video" else "fp16"
         usual = f"--dtype {'fp32' if cpu else half}"
         checks = [
             Check(
@@ -77,7 +77,7 @@ def mini_checks(device: str, devices: int) -> Iterator[Check]:
             )
             for engine in ("reference", "fast")
             for dtype in dict.fromkeys(["fp32", half, "bf16"])
-            if (workload, engine, dtype) != ("speech", "reference", "bf16")  # openai-whisper has none
+            if (task, engine, dtype) != ("speech", "reference", "bf16")  # openai-whisper has none
         ]
         checks += [
             Check("compile", f"{FAST} {OFFLINE} --dtype fp32 --optimise compile"),
@@ -91,8 +91,8 @@ def mini_checks(device: str, devices: int) -> Iterator[Check]:
                 Check("bf16-vae", f"{FAST} --dtype {'bf16' if cpu else half} --optimise bf16-vae"),
                 Check("flash-attention", f"{FAST} --dtype {half} --optimise flash-attention"),
                 Check("cudnn-attention", f"{FAST} --dtype {half} --optimise cudnn-attention"),
-                Check("fp8", f"{FAST} --dtype fp8", least_db=LOSSY_DB),
-                Check("fp8 compile", f"{FAST} --dtype fp8 --optimise compile", least_db=LOSSY_DB),
+                Check("fp8", f"{FAST} --dtype fp8", min_db=LOSSY_DB),
+                Check("fp8 compile", f"{FAST} --dtype fp8 --optimise compile", min_db=LOSSY_DB),
                 Check("ranks by guidance", f"{FAST} {usual} --ranks 2", several(2)),
             ]
             checks += [
@@ -100,9 +100,9 @@ def mini_checks(device: str, devices: int) -> Iterator[Check]:
                 for engine in ("reference", "fast")
                 for way in ("model", "layers")
             ]
-        if workload == "video":
+        if task == "video":
             checks += [
-                Check("step-cache", f"{FAST} {usual} --step-cache 0.1", least_db=LOSSY_DB),
+                Check("step-cache", f"{FAST} {usual} --step-cache 0.1", min_db=LOSSY_DB),
                 Check("ranks by tokens", f"{FAST} {usual} --ranks 2 --parallel ulysses", several(2)),
                 Check(
                     "ranks by tokens with cudnn",
@@ -112,9 +112,9 @@ def mini_checks(device: str, devices: int) -> Iterator[Check]:
                 Check("ranks by both", f"{FAST} {usual} --ranks 4", several(4)),
                 Check("energy", usual, no_energy(device), samples=30, wants_energy=True),
             ]
-        seeded = "--weights seeded" if speech else ""  # the other mini profiles are seeded already
+        weights = "--weights random" if speech else ""  # the other mini profiles have them already
         for check in checks:
-            yield replace(check, name=f"{workload} mini {check.name}", flags=f"{seeded} {check.flags}")
+            yield replace(check, name=f"{task} mini {check.name}", flags=f"{weights} {check.flags}")
 
 
 def no_energy(device: str) -> str | None:
@@ -126,15 +126,15 @@ def no_energy(device: str) -> str | None:
 def full_checks(device: str, devices: int, options: argparse.Namespace) -> Iterator[Check]:
     skip = "a full-size model takes hours on a CPU" if device == "cpu" else None
     alone = skip or (None if devices > 1 else "it needs 2 accelerators, and there is 1")
-    for workload, profile in (
+    for task, profile in (
         ("video", options.video_profile),
         ("image", "reference"),
         ("speech", "reference"),
     ):
-        bundled = f"{'--dataset' if workload == 'speech' else '--prompts'} mini-{workload}"
-        common = f"--profile {profile} --weights seeded {bundled}"
+        bundled = f"{'--dataset' if task == 'speech' else '--prompts'} mini-{task}"
+        common = f"--profile {profile} --weights random {bundled}"
         checks = [Check("reference", "", skip), Check("fast", FAST, skip)]
-        if workload == "speech":
+        if task == "speech":
             checks = [replace(check, samples=64) for check in checks]
         else:
             common += f" --steps {options.steps}"
@@ -145,13 +145,13 @@ def full_checks(device: str, devices: int, options: argparse.Namespace) -> Itera
                 Check("offload model", f"{FAST} --offload model", skip),
                 Check("ranks", f"{FAST} --ranks 2", alone),
             ]
-        if workload == "image":
+        if task == "image":
             checks.append(Check("offline", f"{FAST} --scenario offline --batch-size 4", skip, samples=10))
         checks.append(
             Check("workers", f"{FAST} --scenario offline --workers 2", alone, 2 * checks[0].samples)
         )
         for check in checks:
-            yield replace(check, name=f"{workload} full {check.name}", flags=f"{common} {check.flags}")
+            yield replace(check, name=f"{task} full {check.name}", flags=f"{common} {check.flags}")
 
 
 def folder_of(name: str, output: Path) -> Path:
@@ -186,15 +186,15 @@ def run(check: Check, device: str, options: argparse.Namespace) -> Outcome:
     result = json.loads((folder / "result.json").read_text())
     agreement = None
     if check.name.startswith("speech mini") and flags["--dtype"] == "fp32":
-        agreement = transcript_agreement(folder, folder_of(SPEECH_YARDSTICK, options.output))
+        agreement = transcript_agreement(folder, folder_of(SPEECH_BASELINE, options.output))
     faults = list(find_faults(check, flags, result, agreement))
     detail = "; ".join([*faults, describe(result, agreement)])
     return Outcome(check.name, "FAILED" if faults else "ok", detail, command, result)
 
 
-def transcript_agreement(folder: Path, yardstick: Path) -> float:
+def transcript_agreement(folder: Path, baseline: Path) -> float:
     ours, theirs = (
-        [path.read_text() for path in sorted(one.glob("outputs/*.txt"))] for one in (folder, yardstick)
+        [path.read_text() for path in sorted(one.glob("outputs/*.txt"))] for one in (folder, baseline)
     )
     if not ours or len(ours) != len(theirs):
         return 0.0
@@ -206,12 +206,12 @@ def find_faults(
 ) -> Iterator[str]:
     fidelity_db = result["accuracy"]["fidelity_db"]
     for gate in result["checks"]:
-        if gate["status"] == "missed" and not (gate["name"] == "fidelity" and check.least_db):
+        if gate["status"] == "missed" and not (gate["name"] == "fidelity" and check.min_db):
             yield gate["detail"]
     if fidelity_db is None and flags["--mode"] == "both":
         yield "fidelity was not measured"
-    if check.least_db and (fidelity_db or 0) < check.least_db:
-        yield f"fidelity is under {check.least_db} dB"
+    if check.min_db and (fidelity_db or 0) < check.min_db:
+        yield f"fidelity is under {check.min_db} dB"
     if agreement is not None and agreement < MIN_AGREEMENT:
         yield "the transcripts are not the CPU's"
     if check.wants_energy and not result["performance"]["joules_per_sample"]:

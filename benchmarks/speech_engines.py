@@ -1,8 +1,8 @@
 """The fast speech engine against CTranslate2, on the same weights, clips, log-mel and greedy decoding.
 
     pip install ctranslate2
-    python benchmarks/speech_engines.py ../shared/data/librispeech
-    python benchmarks/speech_engines.py ../shared/data/librispeech --accuracy
+    python benchmarks/speech_engines.py LIBRISPEECH_FOLDER
+    python benchmarks/speech_engines.py LIBRISPEECH_FOLDER --accuracy
 
 Trials find CTranslate2's best compute type and batch size. Rounds then alternate that with the fast engine.
 A ratio is CTranslate2's time over the fast engine's in one round, so above 1 is a lead. Each library has a
@@ -33,8 +33,8 @@ from whisper.tokenizer import get_tokenizer
 from genbench import machine
 from genbench.metrics.wer import WerChecker
 from genbench.models.base import Placement, Request
-from genbench.models.whisper import network as whisper_model
 from genbench.models.whisper.family import Whisper
+from genbench.models.whisper.network import log_mel
 from genbench.records import Generation, Settings
 
 CPU = torch.device("cpu")
@@ -75,8 +75,8 @@ def speech(model: str, **settings: object) -> Whisper:
 
 def load_ours(contender: Contender) -> Transcribe:
     torch.set_num_threads(contender.threads)
-    workload = speech(contender.model, engine=contender.engine, batch_size=contender.batch_size)
-    engine = workload.load(Placement(CPU))
+    family = speech(contender.model, engine=contender.engine, batch_size=contender.batch_size)
+    engine = family.load(Placement(CPU))
     print(f"  {contender}: {', '.join(engine.optimisations) or 'no optimisations'}", flush=True)
 
     def transcribe(requests: Sequence[Request], batch_size: int) -> tuple[list[str], dict[str, float]]:
@@ -118,9 +118,7 @@ def load_rival(contender: Contender) -> Transcribe:
         for start in range(0, len(requests), batch_size):
             batch = requests[start : start + batch_size]
             began = time.perf_counter()
-            mel = np.stack(
-                [whisper_model.log_mel(request.audio[0], network.n_mels, CPU) for request in batch]
-            )
+            mel = np.stack([log_mel(request.audio[0], network.n_mels, CPU) for request in batch])
             ready = time.perf_counter()
             features = network.encode(ctranslate2.StorageView.from_array(mel))
             encoded = time.perf_counter()
@@ -164,10 +162,10 @@ def total(laps: Sequence[Lap]) -> Lap:
 
 def word_accuracy(requests: Sequence[Request], texts: Sequence[str]) -> tuple[float, int, int]:
     checker = WerChecker()
-    found = [
+    counts = [
         checker.compare(request.sample.text, text) for request, text in zip(requests, texts, strict=True)
     ]
-    errors, words = (sum(one[name] for one in found) for name in ("errors", "words"))
+    errors, words = (sum(one[name] for one in counts) for name in ("errors", "words"))
     return 100 - 100 * errors / words, errors, words
 
 
@@ -243,10 +241,8 @@ def compare(options: argparse.Namespace, track: Track) -> None:
     def contender(engine: str, batch_size: int) -> Contender:
         return Contender(engine, batch_size, options.model, options.threads)
 
-    workload = speech(options.model)
-    requests = [
-        workload.request(sample) for sample in workload.task.inputs(options.folder, pack=True).samples
-    ]
+    family = speech(options.model)
+    requests = [family.request(sample) for sample in family.task.inputs(options.folder, pack=True).samples]
     requests = requests[: options.clips]
     clock = "one thread, CPU time" if options.threads == 1 else f"{options.threads} threads, wall time"
     print(f"{options.model} on {machine.describe().cpu}, {clock}, torch {torch.__version__}")

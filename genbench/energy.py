@@ -39,7 +39,7 @@ class Counter:
     name: str
     part: str  # the hardware that it covers; counters of one part are the same counter
     joules: Callable[[], float]
-    most_watts: float = MAX_ACCELERATOR_W
+    max_watts: float = MAX_ACCELERATOR_W
     range_j: float | None = None  # at which it wraps to zero
 
 
@@ -52,13 +52,13 @@ class Tally:
 
     def add(self, reading: float) -> None:
         counter, now = self.counter, time.monotonic()
-        most = counter.most_watts * max(now - self.read_at, MIN_S)
+        max_gain = counter.max_watts * max(now - self.read_at, MIN_S)
         gain = reading - self.last
         if counter.range_j:
-            if most >= counter.range_j:
+            if max_gain >= counter.range_j:
                 raise Unusable("its counter went unread for long enough to wrap unseen")
             gain %= counter.range_j
-        if not 0 <= gain <= most:
+        if not 0 <= gain <= max_gain:
             raise Unusable("its counter was reset during the run")
         self.joules, self.last, self.read_at = self.joules + gain, reading, now
 
@@ -203,10 +203,10 @@ def _amd(device: str, address: str) -> Counter:
         raise Unusable("AMD SMI cannot be loaded: install the amdsmi that matches ROCm, and set ROCM_PATH")
     handles = amdsmi.amdsmi_get_processor_handles()
     # The partitions of one card differ only in their PCI function, and share the first one's counter.
-    found = [handle for handle in handles if amdsmi.amdsmi_get_gpu_device_bdf(handle).startswith(address)]
-    if not found:
+    matches = [handle for handle in handles if amdsmi.amdsmi_get_gpu_device_bdf(handle).startswith(address)]
+    if not matches:
         raise Unusable(f"AMD SMI lists no GPU at {address}")
-    gpu = AMDGPU(amdsmi.amdsmi_get_gpu_enumeration_info(found[0])["hip_id"])
+    gpu = AMDGPU(amdsmi.amdsmi_get_gpu_enumeration_info(matches[0])["hip_id"])
     power = amdsmi.amdsmi_get_power_info(gpu.handle)
     readings = (power.get("average_socket_power"), power.get("current_socket_power"))
     watts = next((value for value in readings if isinstance(value, int) and value), 0)  # else "N/A"

@@ -86,11 +86,11 @@ def is_present(settings: Settings, files: Files) -> bool:
 def _find(root: Path, marker: str) -> Path:
     """MLCommons' downloads keep the model a few levels down, as in stable_diffusion_fp16/checkpoint_pipe."""
     for depth in range(4):
-        found = sorted(root.glob("*/" * depth + marker))
-        if len(found) == 1:
-            return found[0].parent
-        if found:
-            choices = ", ".join(str(path.parent) for path in found[:4])
+        markers = sorted(root.glob("*/" * depth + marker))
+        if len(markers) == 1:
+            return markers[0].parent
+        if markers:
+            choices = ", ".join(str(path.parent) for path in markers[:4])
             raise InputError(f"{root} holds several models. Name one with --model: {choices}")
     raise InputError(f"{root} holds no {marker}. --model needs a folder in Hugging Face's layout.")
 

@@ -51,8 +51,8 @@ def write(architecture: Architecture, target: Path) -> None:
     index = {name: network.kind.split(":") for name, network in architecture.networks.items()}
     index["scheduler"] = ["diffusers", architecture.scheduler["_class_name"]]
     _write_json(target / "scheduler" / "scheduler_config.json", architecture.scheduler)
-    for name, most_tokens in architecture.tokenizers.items():
-        _write_tokenizer(target / name, most_tokens)
+    for name, max_tokens in architecture.tokenizers.items():
+        _write_tokenizer(target / name, max_tokens)
         index[name] = ["transformers", "PreTrainedTokenizerFast"]
     _write_json(target / "model_index.json", architecture.index | index)
 
@@ -89,7 +89,7 @@ def _write_network(
         _write_json(target / f"{stem}.safetensors.index.json", {"metadata": {}, "weight_map": places})
 
 
-def _write_tokenizer(target: Path, most_tokens: int) -> None:
+def _write_tokenizer(target: Path, max_tokens: int) -> None:
     """One token per byte, which needs no vocabulary from anywhere."""
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
@@ -102,7 +102,7 @@ def _write_tokenizer(target: Path, most_tokens: int) -> None:
     tokenizer = Tokenizer(models.BPE(vocabulary | special, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A </s>", None, list(special.items())[1:])
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": most_tokens}
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": max_tokens}
     config |= {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
     _write_json(target / "tokenizer_config.json", config)
     _write_json(target / "tokenizer.json", json.loads(tokenizer.to_str()))

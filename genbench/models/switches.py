@@ -28,3 +28,12 @@ class Switches:
         else:
             self.active.append(name)
         return not reason
+
+    def withdraw(self, name: str, reason: str) -> None:
+        """Leave out one that was chosen and then failed, or raise InputError if the user demanded it."""
+        self.active.remove(name)
+        self.use(name, reason)
+
+
+def unless(condition: object, reason: str) -> str | None:
+    return None if condition else reason

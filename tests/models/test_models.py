@@ -13,7 +13,8 @@ from genbench import models, profiles, seeded
 from genbench.errors import InputError
 from genbench.models import architectures, files, random_weights
 from genbench.models.base import Placement
-from genbench.models.whisper import network as whisper_model
+from genbench.models.wan.architectures import ARCHITECTURES
+from genbench.models.whisper.network import dimensions
 from genbench.options import Options
 from genbench.records import Sample
 from genbench.run import resolve
@@ -21,13 +22,19 @@ from genbench.run import resolve
 EVERY_PROFILE = [(name, profile) for name in ("video", "image", "speech") for profile in profiles.names(name)]
 
 
-def workload(name, profile="mini", **given):
+def family(name, profile="mini", **given):
     return models.create(resolve.settings(profiles.load(name, profile), Options(**given), "cpu"))
 
 
 def pixels(one):
     engine = one.load(Placement(torch.device("cpu")))
     return engine.generate([one.request(Sample(index=0, text="a kite"))])[0].data
+
+
+def differ_by_rounding_alone(one, other):
+    """Weights that lie otherwise in memory take other vector kernels, which add in another order."""
+    difference = np.abs(one.astype(int) - other)
+    return difference.max() <= 1 and difference.mean() < 0.002
 
 
 def on_meta(name):
@@ -60,7 +67,7 @@ def test_the_wan_sizes_are_the_published_ones():
     ],
 )
 def test_a_full_size_wan_takes_its_profiles_latent(profile, shape):
-    video = workload("video", profile)
+    video = family("video", profile)
     architecture = architectures.find(video.settings.architecture)
     video.model = type("Model", (), {"config": lambda self, name: architecture.networks["vae"].config})()
     assert video.latent_shape() == shape
@@ -78,7 +85,7 @@ def test_whisper_large_v3s_weights_fit_openais_network():
 
     stored = on_meta("whisper-large-v3")[""]
     with init_empty_weights():
-        network = Whisper(whisper_model.dimensions(stored.config.to_dict()))
+        network = Whisper(dimensions(stored.config.to_dict()))
     theirs = sorted(tuple(value.shape) for value in stored.parameters())
     assert sorted(tuple(value.shape) for value in network.state_dict().values()) == theirs
 
@@ -99,7 +106,7 @@ def test_the_reference_settings_are_mlperfs(shared_data):
         "guidance_scale_2",
         "boundary_ratio",
     )
-    found = (
+    values = (
         ours.height,
         ours.width,
         ours.frames,
@@ -109,11 +116,9 @@ def test_the_reference_settings_are_mlperfs(shared_data):
         ours.guidance_2,
         ours.boundary_ratio,
     )
-    assert found == tuple(config[key] for key in keys)
+    assert values == tuple(config[key] for key in keys)
     assert (
-        np.abs(
-            workload("image", "reference").latent.numpy() - np.load(shared_data / "sdxl-latents.npy")
-        ).max()
+        np.abs(family("image", "reference").latent.numpy() - np.load(shared_data / "sdxl-latents.npy")).max()
         < 1e-6
     )
 
@@ -129,12 +134,12 @@ def test_a_sharded_model_in_mlcommons_layout_loads_as_the_plain_one(tmp_path, mo
     root = tmp_path / "stable_diffusion_fp32"
     random_weights.write(architectures.find("sdxl-mini"), root / "checkpoint_pipe")
     shutil.copytree(root / "checkpoint_pipe/scheduler", root / "checkpoint_scheduler/scheduler")
-    assert np.array_equal(
-        pixels(workload("image", model=str(tmp_path), steps=2)), pixels(workload("image", steps=2))
+    assert differ_by_rounding_alone(
+        pixels(family("image", model=str(tmp_path), steps=2)), pixels(family("image", steps=2))
     )
     next((root / "checkpoint_pipe/unet").glob("*00002-of*")).unlink()
     with pytest.raises(InputError, match=r"00002-of.* is missing"):
-        workload("image", model=str(tmp_path)).prepare()
+        family("image", model=str(tmp_path)).prepare()
 
 
 def test_the_fp16_variant_is_chosen_and_decoded_in_fp32(tmp_path):
@@ -142,8 +147,8 @@ def test_the_fp16_variant_is_chosen_and_decoded_in_fp32(tmp_path):
     for path in list(folder.glob("*/*.safetensors")):
         halves = {key: value.half() for key, value in load_file(path).items()}
         save_file(halves, path.with_suffix(".fp16.safetensors"), {"format": "pt"})
-    assert workload("image", model=str(folder)).model.variant("unet") is None
-    image, seen = workload("image", model=str(folder), dtype="fp16", steps=1), []
+    assert family("image", model=str(folder)).model.variant("unet") is None
+    image, seen = family("image", model=str(folder), dtype="fp16", steps=1), []
     assert image.model.variant("unet") == "fp16"
     engine = image.load(Placement(torch.device("cpu")))
     engine.pipeline.vae.decoder.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].dtype))
@@ -154,10 +159,10 @@ def test_the_fp16_variant_is_chosen_and_decoded_in_fp32(tmp_path):
 def test_only_the_needed_files_of_a_repository_are_chosen():
     names = ["config.json", "model.safetensors", "model.fp32-00001-of-00002.safetensors", "pytorch_model.bin"]
     names += ["model.safetensors.index.fp32.json", "flax_model.msgpack"]
-    assert files._select(names, workload("speech").model_files()) == ["config.json", "model.safetensors"]
+    assert files._select(names, family("speech").model_files()) == ["config.json", "model.safetensors"]
     names = ["sd_xl_base_1.0.safetensors", "unet/model.onnx", "vae_1_0/diffusion_pytorch_model.safetensors"]
     names += ["unet/diffusion_pytorch_model.safetensors", "unet/diffusion_pytorch_model.fp16.safetensors"]
-    assert files._select(names, workload("image", dtype="fp16").model_files()) == names[-1:]
+    assert files._select(names, family("image", dtype="fp16").model_files()) == names[-1:]
 
 
 @pytest.mark.parametrize(
@@ -177,7 +182,7 @@ def test_a_bad_model_folder_is_refused_before_loading(tmp_path, spoil, words):
     folder = shutil.copytree(random_weights.build("wan-mini"), tmp_path / "model")
     spoil(folder / "transformer/diffusion_pytorch_model.safetensors")
     with pytest.raises(InputError, match=words):
-        workload("video", model=str(folder)).prepare()
+        family("video", model=str(folder)).prepare()
 
 
 def test_a_one_expert_wan_with_the_5b_models_layout_runs(monkeypatch):
@@ -190,18 +195,18 @@ def test_a_one_expert_wan_with_the_5b_models_layout_runs(monkeypatch):
         ),
         "vae": replace(vae, config=vae.config | {"base_dim": 12, "decoder_base_dim": 8, "num_res_blocks": 1}),
     }
-    monkeypatch.setitem(architectures.ARCHITECTURES, "wan2.2-ti2v-5b", replace(large, networks=networks))
+    monkeypatch.setitem(ARCHITECTURES, "wan2.2-ti2v-5b", replace(large, networks=networks))
     profile = profiles.load("video", "wan2.2-5b")
     small = profile.generation.model_copy(update={"width": 64, "height": 32, "frames": 5, "text_tokens": 16})
     options = Options(weights="seeded", steps=2)
     video = models.create(resolve.settings(profile.model_copy(update={"generation": small}), options, "cpu"))
     video.prepare()
-    assert video.inspect(None, pixels(video)) is None
+    assert video.task.inspect(None, pixels(video)) is None
 
 
 @pytest.mark.parametrize("name", ["video", "image"])
 @pytest.mark.parametrize("offload", ["model", "layers"])
-def test_offloading_changes_no_pixel(name, offload):
-    plain = workload(name, steps=2)
+def test_offloading_changes_nothing_but_rounding(name, offload):
+    plain = family(name, steps=2)
     offloaded = models.create(plain.settings.model_copy(update={"offload": offload}))
-    assert np.array_equal(pixels(offloaded), pixels(plain))
+    assert differ_by_rounding_alone(pixels(offloaded), pixels(plain))

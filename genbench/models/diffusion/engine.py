@@ -35,34 +35,9 @@ class PipelineEngine(BatchEngine):
         pipeline.vae.decode = self._timed("vae", pipeline.vae.decode)
         pipeline.scheduler.step = self._noting_timesteps(pipeline.scheduler.step)
         self.networks = family.denoisers_of(pipeline)
-        self.guides = False
+        self.overrides: dict[str, Any] = {}  # of the family's arguments to the pipeline
         for name, network in self.networks.items():
             network.register_forward_pre_hook(partial(self._count, name), with_kwargs=True)
-
-    def take_over_guidance(
-        self,
-        embedding: Callable[[Sequence[torch.Tensor]], torch.Tensor],
-        predictions: Callable[[str, torch.Tensor], Sequence[torch.Tensor]],
-    ) -> None:
-        """Tell Wan's pipeline that there is no guidance, and apply it after each of its passes instead.
-
-        `embedding` makes a pass's text from the prompt's and the negative prompt's. `predictions` gets both
-        of theirs back from a network's name and output.
-        """
-        encode, wanted = self.pipeline.encode_prompt, self.family.generation
-
-        def encode_both(**options: Any) -> tuple[torch.Tensor, None]:
-            return embedding(encode(**options | {"do_classifier_free_guidance": True})), None
-
-        def guide(name: str, network: Any, inputs: Any, output: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
-            own = name == "transformer_2" and wanted.guidance_2 is not None
-            scale = (wanted.guidance_2 if own else wanted.guidance) or 0
-            prompted, negative = predictions(name, output[0])
-            return (negative + scale * (prompted - negative),)
-
-        self.pipeline.encode_prompt, self.guides = encode_both, True
-        for name, network in self.networks.items():
-            network.register_forward_hook(partial(guide, name))
 
     def _timed(self, stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*args: Any, **kwargs: Any) -> Any:
@@ -87,8 +62,7 @@ class PipelineEngine(BatchEngine):
 
     def arguments(self, texts: list[str]) -> dict[str, Any]:
         latents = self.latent.repeat_interleave(len(texts), dim=0)
-        arguments = self.family.arguments(self.pipeline, texts, latents)
-        return arguments | {"guidance_scale": 1.0} if self.guides else arguments
+        return self.family.arguments(self.pipeline, texts, latents) | self.overrides
 
     def passes(self, samples: int) -> dict[str, int]:
         return {name: rows // samples for name, rows in self.rows.items()}

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
@@ -26,6 +26,9 @@ from genbench.records import AssetRecord, Sample
 
 PIPELINE_FILES = ("*/*.json", "*/*.safetensors", "*/*.txt", "*/*.model")
 
+# From a denoiser's name and this rank's prediction, to both ranks' predictions in their order.
+Gather = Callable[[str, torch.Tensor], Sequence[torch.Tensor]]
+
 
 class Diffusion(Family):
     offloads = ("none", "model", "layers")
@@ -34,6 +37,10 @@ class Diffusion(Family):
     denoisers: ClassVar[tuple[str, ...]]
     optional: ClassVar[tuple[str, ...]] = ()
     tokenizers: ClassVar[tuple[str, ...]]
+    blocks: ClassVar[str] = (
+        "genbench.models.diffusion.fast.blocks:Blocks"  # by path, as diffusers imports slowly
+    )
+    spreads_samples: ClassVar[bool] = False  # whether it takes --ranks, for which it needs `split_guidance`
 
     @abstractmethod
     def latent_shape(self) -> tuple[int, ...]: ...
@@ -55,6 +62,10 @@ class Diffusion(Family):
     def network_dtype(self, name: str, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
+    def split_guidance(self, engine: PipelineEngine, half: int, gather: Gather) -> None:
+        """Have this rank make only one of each step's two guidance passes. `half` is 0 or 1."""
+        raise NotImplementedError
+
     def model_files(self) -> files.Files:
         folders = (*self.networks, *self.tokenizers, "scheduler")
         patterns = [pattern.replace("*", folder, 1) for folder in folders for pattern in PIPELINE_FILES]
@@ -63,15 +74,24 @@ class Diffusion(Family):
         return files.Files("model_index.json", ("model_index.json", *patterns), required, variant)
 
     def check(self) -> None:
+        if self.settings.ranks > 1 and not self.spreads_samples:
+            raise InputError(f"{self.settings.family} cannot spread a sample over --ranks. Use --workers.")
         if self.settings.engine == "fast":
             from genbench.models.diffusion.fast import choice
 
-            choice.check(self.settings)
+            choice.check(resolve_name(self.blocks)(self.settings))
 
     def prepare(self) -> dict[str, AssetRecord]:
         kind = self.model.config("model_index.json").get("_class_name")
         if kind != self.pipeline_name:
             raise InputError(f"{self.settings.model} is a {kind}. Name a {self.pipeline_name} with --model.")
+        for name, network in self.networks.items():
+            encoder = network.startswith("transformers:") and self.model.weights(name)
+            if encoder and self.model.config(f"{name}/config.json").get("quantization_config"):
+                raise InputError(
+                    f"{self.model.folder / name} is quantized, so transformers may download kernels to run it. "
+                    "Use a copy that is not, or load it in an --engine of your own."
+                )
         sha256 = hashlib.sha256(self.latent.numpy().tobytes()).hexdigest()
         pinned = not Path(self.settings.latent or "").is_file()
         return super().prepare() | {"latent": AssetRecord(sha256=sha256, pinned=pinned)}
@@ -97,26 +117,26 @@ class Diffusion(Family):
         ]
 
     def _tokenizer(self, name: str) -> Any:
-        from transformers import AutoTokenizer
+        from genbench.kernels import networks
 
-        return AutoTokenizer.from_pretrained(self.model.folder / name, local_files_only=True)
+        return networks.load_tokenizer(self.model.folder / name)
 
     def pipeline(self, device: torch.device, dtype: torch.dtype) -> Any:
         """The library's pipeline. Each network goes straight to the device, so the host need not hold all."""
+        from genbench.kernels import networks
+
         parts = {name: self._tokenizer(name) for name in self.tokenizers}
         for name, kind in self.networks.items():
             if not self.model.weights(name):
                 continue
-            parts[name], report = resolve_name(kind).from_pretrained(
+            parts[name], missing = networks.load(
+                resolve_name(kind),
                 self.model.folder / name,
                 dtype=self.network_dtype(name, dtype),
                 device_map={"": str(device)},
                 variant=self.model.variant(name),
-                use_safetensors=True,
-                local_files_only=True,
-                output_loading_info=True,
             )
-            if missing := sorted(report["missing_keys"]):  # the libraries would fill them with noise
+            if missing:  # the libraries would fill them with noise
                 raise InputError(f"{self.model.folder / name} lacks the weight {missing[0]}. Fetch it again.")
             parts[name].to(device)  # buffers that are computed, not stored, start on the CPU
         pipeline = self.assemble(parts)
@@ -125,8 +145,8 @@ class Diffusion(Family):
 
     def denoisers_of(self, pipeline: Any) -> dict[str, Any]:
         """Those that this model has, by name."""
-        found = {name: getattr(pipeline, name) for name in self.denoisers}
-        return {name: network for name, network in found.items() if network is not None}
+        networks = {name: getattr(pipeline, name) for name in self.denoisers}
+        return {name: network for name, network in networks.items() if network is not None}
 
     def load(self, placement: Placement) -> Engine:
         offload = self.settings.offload

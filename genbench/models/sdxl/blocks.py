@@ -1,16 +1,18 @@
 """The transformer and residual blocks of SDXL's UNet."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from diffusers import Transformer2DModel
-from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor
 
-from genbench.models.diffusion.fast.kernels import (
-    Kernels,
+from genbench.kernels.networks import repeated_blocks
+from genbench.models.diffusion.fast.blocks import Blocks
+from genbench.models.diffusion.fast.runner import (
+    Runner,
     attend_to_text,
     project_qkv,
     replace_forward,
@@ -18,38 +20,39 @@ from genbench.models.diffusion.fast.kernels import (
 )
 
 
-def blocks(network: Any) -> list[Any]:
-    return [module for module in network.modules() if isinstance(module, BasicTransformerBlock)]
+class SdxlBlocks(Blocks):
+    convolutional = True
+    no_step_cache = "it needs one stack of transformer blocks, and diffusers has no cache for SDXL's UNet"
 
+    def can_rewrite(self, block: Any) -> bool:
+        extras = block.only_cross_attention or block.pos_embed is not None or hasattr(block, "fuser")
+        return block.norm_type == "layer_norm" and block.attn2 is not None and not extras
 
-def stacks(network: Any) -> list[Any]:
-    """The modules that hold nearly all of the linear layers' work."""
-    return [module for module in network.modules() if isinstance(module, Transformer2DModel)]
+    def stacks(self, network: Any) -> list[Any]:
+        return [module for module in network.modules() if isinstance(module, Transformer2DModel)]
 
+    def bf16_vae_unavailable(self) -> str | None:
+        """On a Mac the pipeline would cast the VAE to the latents' fp16, in which it overflows."""
+        return "diffusers undoes it on a Mac" if torch.backends.mps.is_available() else None
 
-def is_usual(block: Any) -> bool:
-    extras = block.only_cross_attention or block.pos_embed is not None or hasattr(block, "fuser")
-    return block.norm_type == "layer_norm" and block.attn2 is not None and not extras
-
-
-def install(network: Any, kernels: Kernels) -> None:
-    for block in blocks(network):
-        replace_forward(block, _forward, kernels)
-    if kernels.compiles:
-        for module in network.modules():
-            if isinstance(module, ResnetBlock2D):
-                replace_forward(module, kernels.run, ResnetBlock2D.forward)
+    def rewrite(self, network: Any, runner: Runner, active: Collection[str]) -> None:
+        for block in repeated_blocks(network):
+            replace_forward(block, _forward, runner)
+        if runner.compiles:
+            for module in network.modules():
+                if isinstance(module, ResnetBlock2D):
+                    replace_forward(module, runner.run, ResnetBlock2D.forward)
 
 
 def _forward(
-    kernels: Kernels, block: Any, hidden_states: Tensor, *, encoder_hidden_states: Tensor, **unused: Any
+    runner: Runner, block: Any, hidden_states: Tensor, *, encoder_hidden_states: Tensor, **unused: Any
 ) -> Tensor:
     """The rest are masks and labels, which SDXL's pipeline never sets."""
-    keys = kernels.of_text(block, encoder_hidden_states, partial(_keys, block.attn2))
-    projected = kernels.by_pieces(partial(kernels.run, _before, block), hidden_states)
-    attended = kernels.attend(block.attn1, *projected)
-    return kernels.by_pieces(
-        lambda *piece: [kernels.run(_after, block, *piece, *keys)], hidden_states, attended
+    keys = runner.of_text(block, encoder_hidden_states, partial(_keys, block.attn2))
+    projected = runner.by_pieces(partial(runner.run, _before, block), hidden_states)
+    attended = runner.attend(block.attn1, *projected)
+    return runner.by_pieces(
+        lambda *piece: [runner.run(_after, block, *piece, *keys)], hidden_states, attended
     )[0]
 
 

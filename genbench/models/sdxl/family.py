@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 import torch
 
 from genbench.errors import InputError
-from genbench.models.diffusion.family import Diffusion
+from genbench.models.diffusion.engine import PipelineEngine
+from genbench.models.diffusion.family import Diffusion, Gather
 
 VAE_STRIDE = 8
 
@@ -21,6 +22,8 @@ class Sdxl(Diffusion):
     }
     denoisers = ("unet",)
     tokenizers = ("tokenizer", "tokenizer_2")
+    blocks = "genbench.models.sdxl.blocks:SdxlBlocks"
+    spreads_samples = True
 
     def check(self) -> None:
         if self.settings.split()[1] > 1:
@@ -60,6 +63,24 @@ class Sdxl(Diffusion):
             "guidance_scale": wanted.guidance,
             "latents": latent.to(pipeline.text_encoder_2.dtype),
         }
+
+    def split_guidance(self, engine: PipelineEngine, half: int, gather: Gather) -> None:
+        """The pipeline stacks both passes in one batch. Each rank takes its half of the rows."""
+
+        def take(
+            network: Any, inputs: tuple[Any, ...], options: dict[str, Any]
+        ) -> tuple[Any, dict[str, Any]]:
+            added = {name: rows.chunk(2)[half] for name, rows in options["added_cond_kwargs"].items()}
+            text = options["encoder_hidden_states"].chunk(2)[half]
+            options = options | {"encoder_hidden_states": text, "added_cond_kwargs": added}
+            return (inputs[0].chunk(2)[half], *inputs[1:]), options
+
+        def join(network: Any, inputs: Any, output: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
+            return (torch.cat(tuple(gather("unet", output[0]))),)
+
+        unet = engine.networks["unet"]
+        unet.register_forward_pre_hook(take, with_kwargs=True, prepend=True)  # before the count
+        unet.register_forward_hook(join)
 
     def quantise(self, pixels: torch.Tensor) -> torch.Tensor:
         return (pixels * 255).round().to(torch.uint8)

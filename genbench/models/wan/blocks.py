@@ -4,49 +4,91 @@ Only those parts are compiled. So no prompt's length enters a graph, and any att
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from genbench.models.diffusion.fast.kernels import (
-    Kernels,
+from genbench.models.diffusion.engine import PipelineEngine
+from genbench.models.diffusion.fast.blocks import Blocks, Traits
+from genbench.models.diffusion.fast.runner import (
+    Runner,
     attend_to_text,
     project_qkv,
     replace_forward,
     split_heads,
 )
+from genbench.models.switches import Switches, unless
+from genbench.models.wan.family import take_over_guidance
 
 SHIFT, SCALE, GATE = range(3)  # the rows of a modulation
+FEW_TOKENS = 2048  # in one batch; more than this keep a device busy
 
 
-def blocks(network: Any) -> list[Any]:
-    return list(network.blocks)
+class WanBlocks(Blocks):
+    optimisations = ("short-text", "batched-guidance", "one-timestep")
+    no_step_cache = None
+
+    def can_rewrite(self, block: Any) -> bool:
+        return block.attn2.add_k_proj is None  # image-to-video models attend to an image too
+
+    def stacks(self, network: Any) -> list[Any]:
+        return [network.blocks]
+
+    def _few_tokens(self, model: Traits) -> bool:
+        return model.tokens * self.settings.batch_size <= FEW_TOKENS
+
+    def fused_qkv_unhelpful(self, model: Traits) -> str | None:
+        return unless(self._few_tokens(model), "each product fills the device already")
+
+    def choose(self, switches: Switches, on_cpu: bool, model: Traits) -> None:
+        switches.use(
+            "short-text",
+            unless("fused-blocks" in switches.active, "it needs fused-blocks")
+            or unless(
+                on_cpu, "it is for a CPU"
+            ),  # elsewhere the bias would bar the flash kernels, or be rounded
+        )
+        switches.use(
+            "batched-guidance",
+            unless(self.settings.ranks == 1, "ranks share each sample")
+            or unless((self.settings.generation.guidance or 0) > 1, "guidance is off"),
+            unless(self._few_tokens(model), "one pass fills the device, and two would double its memory"),
+        )
+        per_token = model.config is None or model.config.get("expand_timesteps")
+        switches.use("one-timestep", unless(per_token, "this model has only one already"))
+
+    def rewrite(self, network: Any, runner: Runner, active: Collection[str]) -> None:
+        embedder = network.condition_embedder.text_embedder
+        embed, text = embedder.forward, _Text()
+
+        def make(caption: Tensor) -> Tensor:
+            text.positions = caption.shape[1]
+            return embed(without_padding(caption) if "short-text" in active else caption)
+
+        embedder.forward = lambda caption: runner.of_text(embedder, caption, make)
+        for block in network.blocks:
+            replace_forward(block, _forward, runner, text)
+
+    def adapt(self, engine: PipelineEngine) -> None:
+        if (
+            "one-timestep" in engine.optimisations
+        ):  # without a first frame to hold still, all tokens' are equal
+            engine.pipeline.register_to_config(expand_timesteps=False)
+        if "batched-guidance" in engine.optimisations:
+            for network in engine.networks.values():
+                network.register_forward_pre_hook(_double, with_kwargs=True, prepend=True)  # before the count
+            take_over_guidance(
+                engine, lambda both: torch.cat(tuple(both)), lambda name, output: output.chunk(2)
+            )
 
 
-def stacks(network: Any) -> list[Any]:
-    """The modules that hold nearly all of the linear layers' work."""
-    return [network.blocks]
-
-
-def is_usual(block: Any) -> bool:
-    return block.attn2.add_k_proj is None  # image-to-video models attend to an image too
-
-
-def install(network: Any, kernels: Kernels, short_text: bool) -> None:
-    embedder = network.condition_embedder.text_embedder
-    embed = embedder.forward
-    text = _Text(kernels)
-
-    def make(caption: Tensor) -> Tensor:
-        text.positions = caption.shape[1]
-        return embed(without_padding(caption) if short_text else caption)
-
-    embedder.forward = lambda caption: kernels.of_text(embedder, caption, make)
-    for block in network.blocks:
-        replace_forward(block, _forward, kernels, text)
+def _double(network: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Repeat the latents, so that one pass does both the prompt and the negative one."""
+    doubled = {name: torch.cat([keywords[name]] * 2) for name in ("hidden_states", "timestep")}
+    return arguments, keywords | doubled
 
 
 def without_padding(text: Tensor) -> Tensor:
@@ -56,9 +98,7 @@ def without_padding(text: Tensor) -> Tensor:
 
 
 class _Text:
-    def __init__(self, kernels: Kernels) -> None:
-        self.kernels = kernels
-        self.positions = 0  # before any padding was dropped
+    positions = 0  # before any padding was dropped
 
     def keys(self, attention: Any, text: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """Keys, values and bias. To a softmax, n equal keys are one whose score is higher by log n."""
@@ -71,7 +111,7 @@ class _Text:
 
 
 def _forward(
-    kernels: Kernels,
+    runner: Runner,
     text: _Text,
     block: Any,
     hidden_states: Tensor,
@@ -84,18 +124,18 @@ def _forward(
         table = table[:, None]
     first, second = table.chunk(2, dim=2)
     cos, sin = rotary_emb[0][..., 0::2].float(), rotary_emb[1][..., 1::2].float()
-    keys = kernels.of_text(block, encoder_hidden_states, partial(text.keys, block.attn2))
+    keys = runner.of_text(block, encoder_hidden_states, partial(text.keys, block.attn2))
 
     def finish(states: Tensor, attended: Tensor, first: Tensor, second: Tensor) -> Sequence[Tensor]:
-        states, query = kernels.run(_between, block, states, attended, first)
+        states, query = runner.run(_between, block, states, attended, first)
         attended = attend_to_text(query, *keys)
         del query
-        return [kernels.run(_after, block, states, attended, second)]
+        return [runner.run(_after, block, states, attended, second)]
 
-    projected = kernels.by_pieces(partial(kernels.run, _before, block), hidden_states, first, cos, sin)
-    attended = kernels.attend(block.attn1, *projected)
+    projected = runner.by_pieces(partial(runner.run, _before, block), hidden_states, first, cos, sin)
+    attended = runner.attend(block.attn1, *projected)
     del projected
-    return kernels.by_pieces(finish, hidden_states, attended, first, second)[0]
+    return runner.by_pieces(finish, hidden_states, attended, first, second)[0]
 
 
 def _before(block: Any, states: Tensor, modulation: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:

@@ -1,13 +1,16 @@
 """Text to video with Wan, through diffusers."""
 
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from genbench.errors import InputError
-from genbench.models.diffusion.family import Diffusion, latent_file
+from genbench.models.diffusion.engine import PipelineEngine
+from genbench.models.diffusion.family import Diffusion, Gather, latent_file
 from genbench.records import AssetRecord
 
 TRAIN_TIMESTEPS = 1000
@@ -19,6 +22,31 @@ def reference_sigmas(steps: int) -> np.ndarray:
     Later versions run from 1 towards 0.001 instead, which hands a seventh step to the high-noise expert.
     """
     return (1 - np.linspace(1, 1 / TRAIN_TIMESTEPS, steps + 1))[:0:-1].copy()
+
+
+def take_over_guidance(
+    engine: PipelineEngine, embedding: Callable[[Sequence[torch.Tensor]], torch.Tensor], predictions: Gather
+) -> None:
+    """Tell the pipeline that there is no guidance, and apply it after each of its passes instead.
+
+    `embedding` makes a pass's text from the prompt's and the negative prompt's. `predictions` gets both
+    of theirs back from a network's name and output.
+    """
+    encode, wanted = engine.pipeline.encode_prompt, engine.family.generation
+
+    def encode_both(**options: Any) -> tuple[torch.Tensor, None]:
+        return embedding(encode(**options | {"do_classifier_free_guidance": True})), None
+
+    def guide(name: str, network: Any, inputs: Any, output: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
+        own = name == "transformer_2" and wanted.guidance_2 is not None
+        scale = (wanted.guidance_2 if own else wanted.guidance) or 0
+        prompted, negative = predictions(name, output[0])
+        return (negative + scale * (prompted - negative),)
+
+    engine.pipeline.encode_prompt = encode_both
+    engine.overrides["guidance_scale"] = 1.0
+    for name, network in engine.networks.items():
+        network.register_forward_hook(partial(guide, name))
 
 
 class Wan(Diffusion):
@@ -33,6 +61,8 @@ class Wan(Diffusion):
     denoisers = ("transformer", "transformer_2")
     optional = ("transformer_2",)
     tokenizers = ("tokenizer",)
+    blocks = "genbench.models.wan.blocks:WanBlocks"
+    spreads_samples = True
 
     def latent_shape(self) -> tuple[int, ...]:
         vae = self.model.config("vae/config.json")
@@ -106,6 +136,10 @@ class Wan(Diffusion):
             "max_sequence_length": wanted.text_tokens,
             "latents": latent,
         }
+
+    def split_guidance(self, engine: PipelineEngine, half: int, gather: Gather) -> None:
+        """One rank gets the prompt, and the other the negative one."""
+        take_over_guidance(engine, lambda both: both[half], gather)
 
     def quantise(self, pixels: torch.Tensor) -> torch.Tensor:
         return (pixels * 255).to(torch.uint8)

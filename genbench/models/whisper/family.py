@@ -5,9 +5,9 @@ from itertools import islice
 
 import numpy as np
 import torch
+import whisper
 from whisper.audio import N_SAMPLES, SAMPLE_RATE
 from whisper.decoding import DecodingTask
-from whisper.model import Whisper as Network
 from whisper.tokenizer import LANGUAGES
 
 from genbench.errors import InputError
@@ -23,10 +23,9 @@ from genbench.models.base import (
     Request,
     Stopwatch,
 )
-from genbench.models.whisper import network as whisper_model
-from genbench.models.whisper.fast import choices
+from genbench.models.whisper import network
+from genbench.models.whisper.fast import choice
 from genbench.models.whisper.fast.engine import FastWhisper
-from genbench.models.whisper.network import PCM_SCALE
 from genbench.records import AssetRecord, Sample, Settings
 
 PAUSE_SEARCH = 5 * SAMPLE_RATE  # a long clip is cut at the quietest moment of a window's last five seconds
@@ -47,10 +46,10 @@ class Whisper(Family):
 
     def check(self) -> None:
         if self.settings.engine == "fast":
-            choices.choose(self.settings, torch.device(self.settings.device))
+            choice.choose(self.settings, torch.device(self.settings.device))
 
     def prepare(self) -> dict[str, AssetRecord]:
-        vocabulary = whisper_model.dimensions(self.model.config("config.json")).n_vocab
+        vocabulary = network.dimensions(self.model.config("config.json")).n_vocab
         spoken = list(LANGUAGES)[: 99 + vocabulary - MULTILINGUAL_VOCABULARY]
         if self.generation.language not in (spoken if vocabulary >= MULTILINGUAL_VOCABULARY else ["en"]):
             raise InputError(f"{self.settings.model} does not know that --language. Use another --model.")
@@ -58,20 +57,17 @@ class Whisper(Family):
 
     def request(self, sample: Sample) -> Request:
         """As 16-bit samples, which is what MLPerf's files hold and halves the memory of a large set."""
-        wave = (audio.read_clip(sample) * PCM_SCALE).round().clip(-PCM_SCALE, PCM_SCALE - 1)
+        scale = network.PCM_SCALE
+        wave = (audio.read_clip(sample) * scale).round().clip(-scale, scale - 1)
         return Request(sample, windows(wave.astype(np.int16)))
 
     def load(self, placement: Placement) -> Engine:
         dtype = TORCH_DTYPES[self.settings.dtype]
         if self.settings.engine == "fast":
-            switches = choices.choose(self.settings, placement.device)
+            switches = choice.choose(self.settings, placement.device)
             dtype = torch.bfloat16 if "bf16" in switches.active else dtype
-            return FastWhisper(
-                whisper_model.load(self.model, placement.device, dtype), self.settings, switches
-            )
-        return WhisperEngine(
-            whisper_model.load(self.model, placement.device, dtype), self.settings, placement
-        )
+            return FastWhisper(network.load(self.model, placement.device, dtype), self.settings, switches)
+        return WhisperEngine(network.load(self.model, placement.device, dtype), self.settings, placement)
 
 
 def windows(wave: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -93,14 +89,14 @@ class _Decoding(DecodingTask):
 
 
 class WhisperEngine(BatchEngine):
-    def __init__(self, network: Network, settings: Settings, placement: Placement) -> None:
+    def __init__(self, model: whisper.Whisper, settings: Settings, placement: Placement) -> None:
         super().__init__()
-        self.network = network
+        self.model = model
         self.device = placement.device
         self.dtype = TORCH_DTYPES[settings.dtype]
         self.batch_size = settings.batch_size
         self.watch = Stopwatch(placement.device)
-        self.options = whisper_model.decoding(settings.generation)
+        self.options = network.decoding(settings.generation)
 
     @torch.inference_mode()
     def generate(self, batch: Sequence[Request]) -> list[Output]:
@@ -108,17 +104,15 @@ class WhisperEngine(BatchEngine):
         groups = (waves[start : start + self.batch_size] for start in range(0, len(waves), self.batch_size))
         results = iter([result for group in groups for result in self._transcribe(group)])
         stages = self.watch.collect(len(batch))
-        return [whisper_model.output(list(islice(results, len(request.audio))), stages) for request in batch]
+        return [network.output(list(islice(results, len(request.audio))), stages) for request in batch]
 
-    def _transcribe(self, waves: list[np.ndarray]) -> list[whisper_model.Transcript]:
+    def _transcribe(self, waves: list[np.ndarray]) -> list[network.Transcript]:
         with self.watch.stage("log_mel"):
-            mel = torch.stack(
-                [whisper_model.log_mel(wave, self.network.dims.n_mels, self.device) for wave in waves]
-            )
+            mel = torch.stack([network.log_mel(wave, self.model.dims.n_mels, self.device) for wave in waves])
         with self.watch.stage("encoder"):
-            features = self.network.encoder(mel.to(self.dtype))
+            features = self.model.encoder(mel.to(self.dtype))
         with self.watch.stage("decoder"):
-            task = _Decoding(self.network, self.options)
+            task = _Decoding(self.model, self.options)
             results = task.run(features)
         return [
             (

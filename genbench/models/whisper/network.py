@@ -1,6 +1,5 @@
 """What both speech engines share: Hugging Face's files as openai-whisper's network, its input and its output."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +10,7 @@ from whisper.audio import log_mel_spectrogram, pad_or_trim
 from whisper.decoding import DecodingOptions
 from whisper.model import LayerNorm, ModelDimensions, Whisper
 
+from genbench import checkpoint_keys
 from genbench.errors import InputError
 from genbench.models.base import Output
 from genbench.models.files import Model
@@ -66,12 +66,10 @@ def load(model: Model, device: torch.device, dtype: torch.dtype) -> Whisper:
     norms = {name for name, module in network.named_modules() if isinstance(module, LayerNorm)}
     state = {}
     for path in model.weights(""):
-        for key, tensor in load_file(path).items():
-            for pattern, replacement in RENAMES:
-                key = re.sub(pattern, replacement, key)
-            state[key] = tensor.to(
-                device, torch.float32 if key.rpartition(".")[0] in norms else dtype, copy=True
-            )
+        for stored, tensor in load_file(path).items():
+            key = checkpoint_keys.rename(stored, RENAMES)
+            held = torch.float32 if key.rpartition(".")[0] in norms else dtype
+            state[key] = tensor.to(device, held, copy=True)
     state.pop("proj_out.weight", None)  # tied to the token embedding
     try:
         network.load_state_dict(state, assign=True)

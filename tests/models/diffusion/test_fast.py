@@ -12,17 +12,23 @@ from torch.utils._pytree import tree_leaves
 
 from genbench import models, profiles, seeded
 from genbench.errors import InputError
+from genbench.kernels import attention, compiler, cpu, fp8
+from genbench.kernels.networks import repeated_blocks
 from genbench.metrics.fidelity import psnr_db
 from genbench.models import architectures
 from genbench.models.base import Placement, Request
-from genbench.models.diffusion.fast import choice, cpu_attention, devices, fp8, rewrite
+from genbench.models.diffusion.family import Diffusion
+from genbench.models.diffusion.fast import choice, cpu_attention, devices, rewrite
+from genbench.models.diffusion.fast.blocks import Traits
+from genbench.models.wan.architectures import ARCHITECTURES
+from genbench.models.wan.blocks import WanBlocks
 from genbench.options import Options
 from genbench.records import Sample
 from genbench.run import resolve
 
 CPU = torch.device("cpu")
 BOTH = pytest.mark.parametrize("name", ["video", "image"])
-ONEDNN = pytest.mark.skipif(bool(devices.no_packing(torch.bfloat16)), reason="oneDNN has no bf16 here")
+ONEDNN = pytest.mark.skipif(bool(cpu.no_onednn(torch.float32)), reason="this PyTorch has no oneDNN")
 FOR_WIDE_MODELS = "packed-weights,token-pieces,onednn-attention"  # mini is too small to get them unasked
 PROMPTS = ("a kite", "two otters on a raft at dusk")
 SAME_DB = 65  # fp32 rounding moves a few pixels by one level
@@ -30,14 +36,14 @@ SAME_DB = 65  # fp32 rounding moves a few pixels by one level
 
 def settings(name, profile="mini", device="cpu", offload="none", **given):
     options = Options(**{"engine": "fast", "steps": 3, "scenario": "offline", "batch_size": 2} | given)
-    found = resolve.settings(profiles.load(name, profile), options, device)
-    return found.model_copy(update={"offload": offload})
+    resolved = resolve.settings(profiles.load(name, profile), options, device)
+    return resolved.model_copy(update={"offload": offload})
 
 
 def load(name, **given):
-    workload = models.create(settings(name, **given))
-    workload.check()
-    return workload.load(Placement(CPU))
+    family = models.create(settings(name, **given))
+    family.check()
+    return family.load(Placement(CPU))
 
 
 def make(engine, texts=PROMPTS):
@@ -65,7 +71,7 @@ def quick_compiler(monkeypatch):
     monkeypatch.setattr(
         torch, "compile", lambda function, **options: real(function, backend=backend, **options)
     )
-    monkeypatch.setattr(devices, "no_compiler", lambda device: None)
+    monkeypatch.setattr(compiler, "unavailable", lambda device: None)
     yield graphs
     torch._dynamo.reset()
 
@@ -87,6 +93,20 @@ def test_it_works_with_offloaded_weights(name, offload, reference):
     assert closeness_db(make(load(name, offload=offload)), reference[name]) > SAME_DB
 
 
+@BOTH
+def test_a_family_without_blocks_of_its_own_gets_what_needs_none(name, reference, monkeypatch):
+    kind = type(models.create(settings(name)))
+    monkeypatch.setattr(kind, "blocks", Diffusion.blocks)
+    monkeypatch.setattr(kind, "spreads_samples", Diffusion.spreads_samples)
+    engine = load(name)
+    assert engine.optimisations == ["channels-last"]
+    assert closeness_db(make(engine), reference[name]) > SAME_DB
+    with pytest.raises(InputError, match="none for this model family"):
+        load(name, step_cache=0.1)
+    with pytest.raises(InputError, match="cannot spread a sample"):
+        load(name, ranks=2)
+
+
 def test_a_prompt_that_leaves_no_padding_and_one_without_guidance():
     texts, given = ["long " * 40, ""], {"guidance": 1.0}
     expected = make(load("video", engine="reference", **given), texts)
@@ -97,7 +117,7 @@ def test_a_prompt_that_leaves_no_padding_and_one_without_guidance():
 def test_a_model_with_a_timestep_for_each_token(optimise, monkeypatch):
     mini = architectures.find("wan-mini")
     per_token = replace(mini, index=mini.index | {"expand_timesteps": True})
-    monkeypatch.setitem(architectures.ARCHITECTURES, "wan-mini", per_token)
+    monkeypatch.setitem(ARCHITECTURES, "wan-mini", per_token)
     monkeypatch.setattr(rewrite, "PIECE_ROWS", 64)
     assert (
         closeness_db(make(load("video", optimise=optimise)), make(load("video", engine="reference")))
@@ -135,7 +155,7 @@ def test_repeating_a_prompt_does_the_same_work_as_a_new_one(name, engine):
 
 def test_that_count_would_notice_a_cache(monkeypatch):
     engine = load("video", steps=2)
-    monkeypatch.setattr(engine.kernels, "forget", lambda: None)
+    monkeypatch.setattr(engine.runner, "forget", lambda: None)
     encode, kept = engine.pipeline.encode_prompt, []
     engine.pipeline.encode_prompt = lambda **options: kept.append(encode(**options)) or kept[0]
     assert work_of(engine, "a kite").total() > work_of(engine, "a kite").total()
@@ -145,11 +165,11 @@ def test_that_count_would_notice_a_cache(monkeypatch):
 def test_a_texts_keys_are_made_once_for_each_sample_and_then_let_go(name):
     engine, calls = load(name, steps=5), []
     *_, network = engine.networks.values()
-    rewrite.FAMILIES[name].blocks(network)[0].attn2.to_k.register_forward_hook(lambda *_: calls.append(1))
+    repeated_blocks(network)[0].attn2.to_k.register_forward_hook(lambda *_: calls.append(1))
     for samples in (1, 2):
         make(engine, ["a kite"])
         assert len(calls) == samples
-        assert not engine.kernels._texts
+        assert not engine.runner._texts
 
 
 def heads(dtype, spread=1.0):
@@ -157,22 +177,24 @@ def heads(dtype, spread=1.0):
     return [part.to(dtype) for part in (query * spread, key + 5, value)]
 
 
-def attention_error(found, parts):
+def attention_error(actual, parts):
     exact = attention_dispatch.dispatch_attention_fn(*(part.double() for part in parts))
-    return float((found - exact).norm() / exact.norm())
+    return float((actual - exact).norm() / exact.norm())
 
 
 @ONEDNN
-@pytest.mark.parametrize(("dtype", "most"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize(("dtype", "max_error"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
 @pytest.mark.parametrize(("spread", "handed_over"), [(0, 0), (1, 0), (5, 0), (14, 4), (300, 4)])
 def test_onednn_attention_is_exact_however_far_the_scores_spread(
-    dtype, most, spread, handed_over, monkeypatch
+    dtype, max_error, spread, handed_over, monkeypatch
 ):
+    if reason := cpu.no_onednn(dtype):
+        pytest.skip(reason)
     monkeypatch.setattr(cpu_attention, "SCORES_AT_ONCE", 1)
     parts = heads(dtype, spread)
     with Operators() as operators:
-        found = cpu_attention.attend(*parts)
-    assert attention_error(found, parts) < most
+        actual = cpu_attention.attend(*parts)
+    assert attention_error(actual, parts) < max_error
     assert sum(count for key, count in operators.seen.items() if "scaled_dot" in str(key[0])) == handed_over
 
 
@@ -180,8 +202,8 @@ def test_onednn_attention_is_exact_however_far_the_scores_spread(
 def test_onednn_attention_passes_nan_on():
     query, key, value = heads(torch.float32)
     key[0, 7, 1] = torch.nan
-    found = cpu_attention.attend(query, key, value)
-    assert found[0, :, 1].isnan().all() and found[1].isfinite().all()
+    actual = cpu_attention.attend(query, key, value)
+    assert actual[0, :, 1].isnan().all() and actual[1].isfinite().all()
 
 
 @pytest.mark.parametrize(("name", "size"), [("video", 3), pytest.param("image", 3, marks=pytest.mark.slow)])
@@ -201,7 +223,7 @@ def test_all_compiling_is_done_at_loading_for_every_size_of_batch(name, size, qu
 @pytest.mark.slow
 @BOTH
 def test_inductors_kernels_make_the_same_pixels(name, reference):
-    if reason := devices.no_compiler(CPU):
+    if reason := compiler.unavailable(CPU):
         pytest.skip(reason)
     engine = load(name, optimise="compile", batch_size=1)
     assert closeness_db(make(engine, PROMPTS[:1]), reference[name][:1]) > SAME_DB
@@ -224,8 +246,14 @@ def test_a_compiler_that_fails_is_left_out_unless_it_was_asked_for(quick_compile
     monkeypatch.setattr(torch, "compile", lambda function, **_: torch._dynamo.optimize(broken)(function))
     with pytest.raises(InputError, match=r"compile is not available: it fails here: .*Python\.h"):
         load("video", optimise="compile")
-    real = choice.choose  # as on an accelerator, where it is chosen unasked
-    monkeypatch.setattr(choice, "choose", lambda _, *rest: real(settings("video", optimise="compile"), *rest))
+    real = choice.choose
+
+    def as_on_an_accelerator(*arguments):
+        switches = real(*arguments)
+        switches.active.append("compile")
+        return switches
+
+    monkeypatch.setattr(choice, "choose", as_on_an_accelerator)
     engine = load("video")
     assert "compile" not in engine.optimisations and "Python.h" in engine.left_out[-1]
     assert closeness_db(make(engine), reference["video"]) > SAME_DB
@@ -251,7 +279,7 @@ def test_what_is_asked_for_and_unavailable_is_refused_before_loading(name, given
 
 
 @pytest.mark.parametrize(
-    ("capability", "flash", "failure", "attention"),
+    ("capability", "flash", "failure", "backends"),
     [
         ((9, 0), "_flash_3", None, {"flash-attention"}),
         ((9, 0), None, None, {"cudnn-attention"}),
@@ -259,35 +287,33 @@ def test_what_is_asked_for_and_unavailable_is_refused_before_loading(name, given
         ((8, 0), "flash", None, set()),
     ],
 )
-def test_the_choice_for_the_reference_model_on_a_card(capability, flash, failure, attention, monkeypatch):
+def test_the_choice_for_the_reference_model_on_a_card(capability, flash, failure, backends, monkeypatch):
     monkeypatch.setattr(devices, "nvidia_capability", lambda device: capability)
-    monkeypatch.setattr(devices, "flash_backend", lambda *_: flash)
-    monkeypatch.setattr(devices, "no_attention", lambda *_: failure)
-    monkeypatch.setattr(devices, "no_compiler", lambda device: None)
-    model = choice.Traits(width=5120, head_width=128, tokens=75_600, per_token_timesteps=False)
-    chosen = choice.choose(settings("video", "reference", "cuda:0"), torch.device("cuda:0"), model)
-    assert set(chosen.active) == {"fused-blocks", "compile", "channels-last", "bf16-vae"} | attention
-    assert len(chosen.active + chosen.left_out) == len(choice.NAMES["video"])
+    monkeypatch.setattr(attention, "flash_backend", lambda *_: flash)
+    monkeypatch.setattr(attention, "unavailable", lambda *_: failure)
+    monkeypatch.setattr(compiler, "unavailable", lambda device: None)
+    model = Traits(width=5120, head_width=128, tokens=75_600, config={})
+    chosen = choice.choose(WanBlocks(settings("video", "reference", "cuda:0")), torch.device("cuda:0"), model)
+    assert set(chosen.active) == {"fused-blocks", "compile", "channels-last", "bf16-vae"} | backends
+    assert len(chosen.active + chosen.left_out) == len(choice.COMMON + WanBlocks.optimisations)
 
 
 def test_the_flash_kernel_is_one_that_sees_the_other_ranks_tokens(monkeypatch):
     monkeypatch.setattr(devices, "nvidia_capability", lambda device: devices.HOPPER)
-    monkeypatch.setattr(devices, "find_spec", lambda name: True)
+    monkeypatch.setattr(attention, "find_spec", lambda name: True)
     card, registry = torch.device("cuda:0"), attention_dispatch._AttentionBackendRegistry
-    assert devices.flash_backend(card, shares_tokens=False) == "_flash_3"
-    assert {
-        devices.flash_backend(card, shares_tokens=True),
-        devices.CUDNN,
-    } <= registry._supports_context_parallel
+    assert choice.flash_backend(settings("video"), card) == "_flash_3"
+    sharing = choice.flash_backend(settings("video", ranks=2, parallel="ulysses"), card)
+    assert {sharing, attention.CUDNN, attention.NATIVE} <= registry._supports_context_parallel
 
 
 def test_an_attention_backend_is_tried_before_it_is_trusted(monkeypatch):
-    assert devices.no_attention("_native_math", CPU, torch.bfloat16, 64) is None
-    assert "it fails here" in devices.no_attention(devices.CUDNN, CPU, torch.bfloat16, 64)
+    assert attention.unavailable("_native_math", CPU, torch.bfloat16, 64) is None
+    assert "it fails here" in attention.unavailable(attention.CUDNN, CPU, torch.bfloat16, 64)
     wrong = {attention_dispatch.AttentionBackendName("_native_math"): lambda query, **_: query}
     registry = attention_dispatch._AttentionBackendRegistry
     monkeypatch.setattr(registry, "_backends", registry._backends | wrong)
-    assert "disagrees" in devices.no_attention("_native_math", CPU, torch.bfloat16, 64)
+    assert "disagrees" in attention.unavailable("_native_math", CPU, torch.bfloat16, 64)
 
 
 def test_step_caching_skips_blocks_and_counts_them():
@@ -307,14 +333,21 @@ def test_step_caching_skips_blocks_and_counts_them():
     assert np.array_equal(make(engine)[0].data, always[0].data)
 
 
+def scaled_product(left, right, scale_a, scale_b, bias=None, out_dtype=None, **unused):
+    """What torch._scaled_mm computes on a card. Some versions refuse a scale for each row on a CPU."""
+    product = (left.float() * scale_a) @ (right.float() * scale_b)
+    return (product if bias is None else product + bias).to(out_dtype)
+
+
 @BOTH
 @pytest.mark.parametrize("offload", ["none", "model"])
-def test_fp8_quantises_the_blocks_and_stays_near(name, offload, reference, monkeypatch):
+def test_fp8_quantizes_the_blocks_and_stays_near(name, offload, reference, monkeypatch):
     torchao = pytest.importorskip("torchao.quantization")
-    monkeypatch.setattr(fp8, "has_hardware", lambda device: True)  # PyTorch emulates the products on a CPU
+    monkeypatch.setattr(fp8, "has_hardware", lambda device: True)
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_product)
     monkeypatch.setattr(torchao.quant_api, "_check_hardware_support", lambda granularity: None)
     engine = load(name, dtype="fp8", offload=offload)
-    block = rewrite.FAMILIES[name].blocks(next(iter(engine.networks.values())))[-1]
+    block = repeated_blocks(next(iter(engine.networks.values())))[-1]
     assert isinstance(block.attn1.to_qkv.weight, torchao.Float8Tensor)
     assert "fp8" in engine.optimisations
     assert 28 < closeness_db(make(engine), reference[name]) < SAME_DB

@@ -11,24 +11,24 @@ from functools import cache, partial
 import numpy as np
 import pytest
 import torch
-from torch._inductor import config as inductor
 from torch.utils._python_dispatch import TorchDispatchMode
 from whisper.decoding import DecodingTask
 
 from genbench.errors import InputError
 from genbench.inputs import datasets
+from genbench.kernels import compiler, cpu
 from genbench.metrics.wer import WerChecker
-from genbench.models.base import Placement, Request
-from genbench.models.whisper import network as whisper_model
+from genbench.models.base import TORCH_DTYPES, Placement, Request
 from genbench.models.whisper.family import Whisper, windows
-from genbench.models.whisper.fast import choices, int8, network
+from genbench.models.whisper.fast import choice, int8, network
 from genbench.models.whisper.fast.engine import FastWhisper, _warmed
+from genbench.models.whisper.network import decoding, load
 from genbench.records import Generation, Settings
 
 CPU = torch.device("cpu")
 SECOND = 16_000
 EXACT = {"dtype_given": True}  # as --dtype fp32: nothing is rounded that the reference engine does not round
-needs_int8 = pytest.mark.skipif(bool(int8.unavailable(CPU)), reason="int8 needs an x86 CPU with AVX2")
+needs_int8 = pytest.mark.skipif(bool(cpu.no_int8(CPU)), reason="int8 needs an x86 CPU with AVX2")
 
 
 def settings(engine="fast", language="en", max_tokens=200, suppress=False, **more):
@@ -48,10 +48,10 @@ def model():
     return Whisper(settings()).model
 
 
-def load(*arguments, **more):
-    workload = Whisper(settings(*arguments, **more))
-    workload.model = model()
-    return workload.load(Placement(CPU))
+def engine_with(*arguments, **more):
+    family = Whisper(settings(*arguments, **more))
+    family.model = model()
+    return family.load(Placement(CPU))
 
 
 def finished(engine, requests, capacity):
@@ -78,25 +78,25 @@ def errors(expected, outputs):
 @pytest.fixture(scope="module")
 def clips():
     """One of two sentences, then three of a word or two."""
-    workload = Whisper(settings())
-    first, *others = (workload.request(sample) for sample in datasets.load("mini-speech").samples[:5])
+    family = Whisper(settings())
+    first, *others = (family.request(sample) for sample in datasets.load("mini-speech").samples[:5])
     long = Request(first.sample, (np.concatenate([first.audio[0], others.pop().audio[0]]),))
     return [long, *(Request(other.sample, (other.audio[0][:SECOND],)) for other in others)]
 
 
 @pytest.fixture(scope="module")
 def expected(clips):
-    return transcribe(load("reference"), clips)
+    return transcribe(engine_with("reference"), clips)
 
 
 @pytest.fixture(scope="module")
 def exact():
-    return load(batch_size=2, **EXACT)
+    return engine_with(batch_size=2, **EXACT)
 
 
 @pytest.fixture(scope="module")
 def default():
-    return load(batch_size=2)
+    return engine_with(batch_size=2)
 
 
 def test_in_fp32_it_says_what_the_reference_engine_says_and_refills_rows(exact, clips, expected):
@@ -108,7 +108,7 @@ def test_in_fp32_it_says_what_the_reference_engine_says_and_refills_rows(exact, 
 
 
 def test_without_refill_a_clip_waits_for_the_whole_batch(clips):
-    engine = load(batch_size=2, optimisations={"refill": False})
+    engine = engine_with(batch_size=2, optimisations={"refill": False})
     assert list(dict(finished(engine, clips[:3], 2))) == [clips[1], clips[0], clips[2]]
     assert "refill (turned off)" in engine.left_out
 
@@ -120,8 +120,8 @@ def test_the_default_optimisations_change_at_most_a_word(default, clips, expecte
 @needs_int8
 @pytest.mark.parametrize("batch_size", [1, 8])
 def test_int8_works_on_a_cpu_without_bf16(monkeypatch, clips, expected, batch_size):
-    monkeypatch.setattr(int8, "has_bf16", lambda: False)
-    engine = load(batch_size=batch_size)
+    monkeypatch.setattr(cpu, "has_bf16", lambda: False)
+    engine = engine_with(batch_size=batch_size)
     assert {"int8-encoder", "int8-decoder", "int8-cache"} <= set(engine.optimisations)
     assert "bf16 (this CPU has no bf16 instructions)" in engine.left_out
     assert errors(expected[:1], transcribe(engine, clips[:1])) <= 1
@@ -144,7 +144,7 @@ class Operations(TorchDispatchMode):
 
 @pytest.mark.parametrize("engine", ["reference", "fast"])
 def test_a_repeated_clip_costs_the_same_operations_as_a_new_one(engine, clips):
-    loaded = load(engine, max_tokens=2)
+    loaded = engine_with(engine, max_tokens=2)
     transcribe(loaded, clips[3:])
 
     def work(requests):
@@ -163,29 +163,29 @@ def test_audio_over_30_s_is_joined_in_order_from_more_windows_than_rows(exact, c
     long = Request(clips[0].sample, windows(np.concatenate([*pieces, clips[2].audio[0], pieces[1][SECOND:]])))
     assert len(long.audio) == 3
     (output,) = transcribe(exact, [long])
-    assert said([output]) == said(transcribe(load("reference"), [long]))
+    assert said([output]) == said(transcribe(engine_with("reference"), [long]))
     assert output.data.startswith(expected[0].data) and output.work.passes["encoder"] == 3
 
 
 def test_another_language_and_the_token_limit_are_kept(clips, expected):
     options = {"language": "de", "max_tokens": 6}
-    (german,) = transcribe(load("reference", **options), clips[:1])
-    assert said(transcribe(load(**options, **EXACT), clips[:1])) == said([german])
+    (german,) = transcribe(engine_with("reference", **options), clips[:1])
+    assert said(transcribe(engine_with(**options, **EXACT), clips[:1])) == said([german])
     assert german.tokens == 6 and not expected[0].data.startswith(german.data)
 
 
 def test_both_engines_suppress_non_speech_only_when_told(exact, clips):
     whistle = [Request(clips[0].sample, ((8000 * np.sin(0.17 * np.arange(5 * SECOND))).astype(np.int16),))]
     (free,) = transcribe(exact, whistle)
-    (barred,) = transcribe(load("reference", max_tokens=8, suppress=True), whistle)
+    (barred,) = transcribe(engine_with("reference", max_tokens=8, suppress=True), whistle)
     assert "(" in free.data and "(" not in barred.data
-    assert said(transcribe(load("reference"), whistle)) == said([free])
-    assert said(transcribe(load(max_tokens=8, suppress=True, **EXACT), whistle)) == said([barred])
+    assert said(transcribe(engine_with("reference"), whistle)) == said([free])
+    assert said(transcribe(engine_with(max_tokens=8, suppress=True, **EXACT), whistle)) == said([barred])
 
 
 def test_suppression_bars_the_end_only_as_the_first_token():
-    options = whisper_model.decoding(settings(suppress=True).generation)
-    task = DecodingTask(whisper_model.load(model(), CPU, torch.float32), options)
+    options = decoding(settings(suppress=True).generation)
+    task = DecodingTask(load(model(), CPU, torch.float32), options)
     scores = torch.zeros(2, task.model.dims.n_vocab)
     scores[:, [task.tokenizer.sot, task.tokenizer.eot, 1000]] = torch.tensor([3.0, 2.0, 1.0])
     positions = torch.tensor([task.sample_begin - 1, task.sample_begin])
@@ -205,7 +205,7 @@ def test_nan_is_reported_and_does_not_reach_the_next_clip(request, monkeypatch, 
 
 
 def test_an_accelerators_fixed_shapes_give_the_same_transcripts(clips, expected):
-    engine = load(batch_size=3, **EXACT)
+    engine = engine_with(batch_size=3, **EXACT)
     engine.fix_shapes(_warmed)
     assert list(engine.steps) == [1, 2, 3]
     assert said(transcribe(engine, clips)) == said(expected)
@@ -215,9 +215,7 @@ def test_an_accelerators_steps_never_touch_the_host():
     """As a CUDA graph requires. The meta device refuses to be read, or to be mixed with the CPU."""
     meta = torch.device("meta")
     wanted = settings(suppress=True, dtype="fp16", batch_size=5, optimisations={"compile": False})
-    engine = FastWhisper(
-        whisper_model.load(model(), meta, torch.float16), wanted, choices.choose(wanted, meta)
-    )
+    engine = FastWhisper(load(model(), meta, torch.float16), wanted, choice.choose(wanted, meta))
     with torch.inference_mode():
         assert [step().shape for step in engine.steps.values()] == [(1,), (2,), (4,), (5,)]
 
@@ -227,12 +225,10 @@ def test_an_accelerators_steps_never_touch_the_host():
     [("cuda", ["compile", "cuda-graphs"]), ("xpu", ["compile"]), ("mps", [])],
 )
 def test_what_each_accelerator_gets(monkeypatch, device, active):
-    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
-    if choices._no_compiler(CPU):
-        pytest.skip("there is no compiler")
-    switches = choices.choose(settings(dtype="fp16"), torch.device(device))
-    assert switches.active == [*choices.STRUCTURAL, "refill", *active]
-    assert len(switches.active + switches.left_out) == len(choices.KNOWN)
+    monkeypatch.setattr(compiler, "unavailable", lambda device: None)
+    switches = choice.choose(settings(dtype="fp16"), torch.device(device))
+    assert switches.active == [*choice.STRUCTURAL, "refill", *active]
+    assert len(switches.active + switches.left_out) == len(choice.KNOWN)
 
 
 @pytest.mark.parametrize(
@@ -253,12 +249,13 @@ def test_what_cannot_be_done_is_an_error(device, options, message):
         Whisper(settings(device=device, **options)).check()
 
 
-def test_without_a_compiler_it_runs_and_says_so(plain_profile, tmp_path):
-    command = [sys.executable, "-m", "genbench", "speech", "--profile", plain_profile, "--device", "cpu"]
-    command += ["--engine", "fast", "--samples", "1", "--batch-size", "1", "--output", tmp_path / "run"]
-    printed = subprocess.check_output(command, env=os.environ | {"CXX": "no-such-compiler"}, text=True)
-    assert "compile (there is no C++ compiler)" in " ".join(printed.split())
-    with inductor.patch({"cpp.cxx": ("no-such-compiler",)}), pytest.raises(InputError, match="no C"):
+def test_without_a_compiler_it_runs_and_says_so(genbench, plain_profile, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    run = genbench(
+        "speech", "--profile", plain_profile, "--engine", "fast", "--samples", 1, "--batch-size", 1
+    )
+    assert (run.code, "compile (there is no C++ compiler)" in run.result["setup"]["left_out"]) == (0, True)
+    with pytest.raises(InputError, match="no C"):
         Whisper(settings(optimisations={"compile": True})).check()
 
 
@@ -267,11 +264,11 @@ def test_a_compiler_that_fails_is_reported_and_is_an_error_if_it_was_asked_for(m
         raise RuntimeError("the linker is missing")
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
-    monkeypatch.setattr(choices, "_no_compiler", lambda device: None)
+    monkeypatch.setattr(compiler, "unavailable", lambda device: None)
     with pytest.raises(InputError, match=r"compile is not available: it fails here.*linker"):
-        load(optimisations={"compile": True}, **EXACT)
-    as_on_a_gpu = choices.choose(settings(), torch.device("xpu"))
-    engine = FastWhisper(whisper_model.load(model(), CPU, torch.float32), settings(), as_on_a_gpu)
+        engine_with(optimisations={"compile": True}, **EXACT)
+    as_on_a_gpu = choice.choose(settings(), torch.device("xpu"))
+    engine = FastWhisper(load(model(), CPU, torch.float32), settings(), as_on_a_gpu)
     assert "compile" not in engine.optimisations
     assert "compile (it fails here: the linker is missing)" in engine.left_out
 
@@ -280,11 +277,11 @@ def test_a_compiler_that_fails_is_reported_and_is_an_error_if_it_was_asked_for(m
 def test_all_compilation_is_over_once_the_engine_has_loaded(clips, expected):
     from torch._dynamo.utils import counters
 
-    if reason := choices._no_compiler(CPU):
+    if reason := compiler.unavailable(CPU):
         pytest.skip(reason)
     torch.compiler.reset()
     counters.clear()
-    engine = load(batch_size=3, optimisations={"compile": True})
+    engine = engine_with(batch_size=3, optimisations={"compile": True})
     assert counters["stats"]["unique_graphs"] == 2  # however many blocks there are
     with torch.compiler.set_stance("fail_on_recompile"):
         outputs = transcribe(engine, clips)
@@ -301,7 +298,7 @@ def normal(*shape):
 
 @pytest.mark.parametrize(("dtype", "bound"), [("fp32", 1e-5), ("bf16", 0.02)])
 def test_onednn_attention_is_attention(dtype, bound):
-    if reason := choices._no_onednn(CPU, dtype):
+    if reason := cpu.no_onednn(TORCH_DTYPES[dtype]):
         pytest.skip(reason)
     qkv = normal(50, 3, 2, 64).bfloat16()
     qkv[:, 1] += 30  # shared by all keys, which must not cost precision
@@ -326,9 +323,9 @@ def test_int8_products_are_close_for_rows_of_any_size(layer, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_rows_largest_value_never_wraps_around(dtype):
     largest = torch.linspace(1, 2, 1000)[:, None]
-    whole, _ = int8.quantise(torch.cat([largest, -largest], 1).to(dtype))
+    whole, _ = int8.quantize(torch.cat([largest, -largest], 1).to(dtype))
     assert whole[:, 0].min() > 250 and whole[:, 1].max() < 6
-    assert int8.quantise(torch.tensor([[1, -torch.nan]], dtype=dtype))[1].isnan()
+    assert int8.quantize(torch.tensor([[1, -torch.nan]], dtype=dtype))[1].isnan()
 
 
 @needs_int8

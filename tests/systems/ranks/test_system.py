@@ -27,8 +27,8 @@ TWO = ("--workers", 2, "--scenario", "offline", "--batch-size", 1)
 
 
 def ranks_of(pid=None):
-    found = psutil.Process(pid).children(recursive=True)
-    return [child for child in found if "genbench.systems.ranks.rank" in child.cmdline()]
+    children = psutil.Process(pid).children(recursive=True)
+    return [child for child in children if "genbench.systems.ranks.rank" in child.cmdline()]
 
 
 def test_a_slow_replica_does_not_hold_up_the_other(double, tmp_path):

@@ -11,7 +11,7 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
-from genbench.models.diffusion.fast import packed
+from genbench.kernels import cpu
 
 SHIFT = -64.0  # of each query's mean score. Its largest weight then stays 1e10 times above underflow
 SCORES_AT_ONCE = 2_000_000  # for each thread; few enough to stay in the cache
@@ -30,18 +30,20 @@ def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def _one_head(result: Tensor, query: Tensor, key: Tensor, value: Tensor) -> bool:
-    wide = key.float()
-    key = (wide - wide.mean(0)).mul_(key.shape[1] ** -0.5).to(key.dtype)  # each query's mean score is now 0
+    upcast = key.float()
+    key = (
+        (upcast - upcast.mean(0)).mul_(key.shape[1] ** -0.5).to(key.dtype)
+    )  # each query's mean score is now 0
     value, shift = value.T.contiguous(), key.new_full((len(key),), SHIFT)
-    most = torch.finfo(query.dtype).eps / 2  # no weight is then further than this from its exponential
+    max_total = torch.finfo(query.dtype).eps / 2  # no weight is then further than this from its exponential
     size = max(MIN_QUERIES, SCORES_AT_ONCE * torch.get_num_threads() // len(key))
     if len(query) > size:  # for one use, laying them out costs more than it saves
-        key, value = packed.lay_out(key), packed.lay_out(value)
+        key, value = cpu.pack(key), cpu.pack(value)
     for queries, rows in zip(query.contiguous().split(size), result.split(size), strict=True):
-        weights = packed.linear(queries, key, shift, "sigmoid")
+        weights = cpu.linear(queries, key, shift, "sigmoid")
         totals = weights.sum(1, keepdim=True)
-        if not totals.max() < most:
+        if not totals.max() < max_total:
             return False
-        torch.div(packed.linear(weights, value), totals, out=rows)
+        torch.div(cpu.linear(weights, value), totals, out=rows)
         del weights  # so that the next piece takes its memory
     return True

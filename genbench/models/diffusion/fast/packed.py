@@ -1,24 +1,9 @@
-"""Linear layers for a CPU: weights laid out once for oneDNN, which also applies the activation.
+"""Linear layers for a CPU: weights laid out once for oneDNN, which also applies the activation."""
 
-These are the operators that Inductor's freezing emits. Calling them directly needs no compiler.
-"""
-
-import torch
 from diffusers.models.activations import GEGLU, GELU
 from torch import Tensor, nn
 
-USUAL_ROWS = 256  # a hint for the layout; any number works
-
-
-def lay_out(weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS)
-
-
-def linear(
-    states: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none", variant: str = ""
-) -> Tensor:
-    """The weight may be laid out or plain."""
-    return torch.ops.mkldnn._linear_pointwise(states, weight, bias, activation, (), variant)
+from genbench.kernels import cpu
 
 
 class Linear(nn.Module):
@@ -26,12 +11,12 @@ class Linear(nn.Module):
         self, weight: Tensor, bias: Tensor | None, activation: str = "none", variant: str = ""
     ) -> None:
         super().__init__()
-        self.packed = lay_out(weight.detach())
+        self.packed = cpu.pack(weight.detach())
         self.bias = None if bias is None else bias.detach().clone()
         self.activation = (activation, variant)
 
     def forward(self, states: Tensor) -> Tensor:
-        return linear(states, self.packed, self.bias, *self.activation)
+        return cpu.linear(states, self.packed, self.bias, *self.activation)
 
 
 class Gated(nn.Module):

@@ -14,9 +14,9 @@ from whisper.audio import N_FRAMES
 from whisper.decoding import DecodingTask
 from whisper.model import Whisper
 
+from genbench.kernels import compiler
 from genbench.models.base import Output, Request, Stopwatch, Take
 from genbench.models.switches import Switches
-from genbench.models.whisper import network as whisper_model
 from genbench.models.whisper.fast import int8
 from genbench.models.whisper.fast.network import (
     NOT_A_NUMBER,
@@ -27,19 +27,18 @@ from genbench.models.whisper.fast.network import (
     attention,
     onednn_attention,
 )
+from genbench.models.whisper.network import Transcript, decoding, log_mel, output
 from genbench.records import Settings
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-RUNS_BEFORE_CAPTURE = 2  # libraries allocate and choose kernels at first use, which a graph cannot record
-
 
 @dataclass
 class _Clip:
     request: Request
-    transcripts: dict[int, whisper_model.Transcript] = field(default_factory=dict)  # by window
+    transcripts: dict[int, Transcript] = field(default_factory=dict)  # by window
     stages_s: dict[str, float] = field(default_factory=dict)
 
 
@@ -59,7 +58,7 @@ class FastWhisper:
         self.capacity = settings.batch_size
         self.refill = "refill" in switches.active
         self.watch = Stopwatch(self.device)
-        task = DecodingTask(network, whisper_model.decoding(settings.generation))
+        task = DecodingTask(network, decoding(settings.generation))
         self.tokenizer, self.prompt = task.tokenizer, task.initial_tokens
         self.length = min(len(self.prompt) + task.sample_len - 1, task.n_ctx)  # the last token is never read
 
@@ -81,7 +80,7 @@ class FastWhisper:
             for rows in range(1, self.capacity + 1):
                 self.decoder(self.inputs[0, :rows], self.inputs[1, :rows], 1)
         else:
-            self.fix_shapes(_captured if "cuda-graphs" in switches.active else _warmed)
+            self.fix_shapes(compiler.capture if "cuda-graphs" in switches.active else _warmed)
 
     def _encoder(self, network: Whisper, switches: Switches) -> Encoder:
         make = int8.Linear if "int8-encoder" in switches.active else Linear
@@ -89,12 +88,11 @@ class FastWhisper:
         if "compile" in switches.active:
             began, encoder = self.watch.now(), Encoder(network, make, attend)
             try:
-                encoder.compile()
-                encoder(self.mel)  # the only shape that it will ever see
-            except torch._dynamo.exc.TorchDynamoException as error:
-                cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
-                switches.active.remove("compile")
-                switches.use("compile", f"it fails here: {cause[:200]}")
+                with compiler.compiling():
+                    encoder.compile()
+                    encoder(self.mel)  # the only shape that it will ever see
+            except compiler.CompileError as error:
+                switches.withdraw("compile", str(error))
             else:
                 log.info("Compiling took %.0f s, which counts as loading.", self.watch.now() - began)
                 return encoder
@@ -129,13 +127,13 @@ class FastWhisper:
                 if len(clip.transcripts) == len(clip.request.audio):
                     running -= 1
                     transcripts = [transcript for _, transcript in sorted(clip.transcripts.items())]
-                    yield clip.request, whisper_model.output(transcripts, clip.stages_s)
+                    yield clip.request, output(transcripts, clip.stages_s)
 
     @torch.inference_mode()
     def _admit(self, rows: list[_Row], new: list[_Row]) -> None:
         with self.watch.stage("log_mel"):
             waves = [row.clip.request.audio[row.window] for row in new]
-            mels = [whisper_model.log_mel(wave, len(self.mel), self.device) for wave in waves]
+            mels = [log_mel(wave, len(self.mel), self.device) for wave in waves]
         with self.watch.stage("encoder"):
             for row, mel in zip(new, mels, strict=True):
                 self.mel.copy_(mel)
@@ -178,7 +176,7 @@ class FastWhisper:
             for row in rows:
                 row.clip.stages_s[stage] = row.clip.stages_s.get(stage, 0) + share
 
-    def _transcript(self, row: _Row) -> whisper_model.Transcript:
+    def _transcript(self, row: _Row) -> Transcript:
         sampled = row.tokens[len(self.prompt) :]
         text = self.tokenizer.decode([token for token in sampled if 0 <= token < self.tokenizer.eot])
         return text.strip(), len(sampled), sampled[-1] != NOT_A_NUMBER
@@ -187,21 +185,3 @@ class FastWhisper:
 def _warmed(function: Callable[[], T]) -> Callable[[], T]:
     function()
     return function
-
-
-def _captured(function: Callable[[], T]) -> Callable[[], T]:
-    """The same as one CUDA or HIP graph. Each call overwrites the tensors that the last returned."""
-    stream = torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        for _ in range(RUNS_BEFORE_CAPTURE):
-            function()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        result = function()
-
-    def replay() -> T:
-        graph.replay()
-        return result
-
-    return replay

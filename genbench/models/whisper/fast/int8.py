@@ -10,6 +10,8 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
+from genbench.kernels import cpu
+
 LEVELS = 127
 ZERO = 128  # oneDNN takes its activations unsigned
 TINY = 1e-20  # keeps the scale of an all-zero row from being zero
@@ -19,19 +21,7 @@ SMALL_PRODUCT = 2.5e6  # multiply-adds, under which rounding the input and calli
 SAME_WIDTH = {torch.float32: torch.int32, torch.bfloat16: torch.int16}
 
 
-def unavailable(device: torch.device) -> str | None:
-    if device.type != "cpu" or not {"fbgemm", "onednn"} <= set(torch.backends.quantized.supported_engines):
-        return "it needs an x86 CPU"
-    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        return "it needs an x86 CPU with AVX2"
-    return None
-
-
-def has_bf16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported()
-
-
-def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     """Each row as bytes about ZERO, and the size of its step.
 
     Two detours take torch's vectorised kernels, and are several times quicker: floats without a sign order as
@@ -55,26 +45,15 @@ class Linear(nn.Module):
         pairs = weight.unflatten(1, (-1, 2)).sum(2)
         self.steps = torch.maximum(weight.abs().amax(1), pairs.abs().amax(1)).add_(TINY).div_(LEVELS)
         whole = (weight / self.steps[:, None]).round_().to(torch.int8)
-        self.packed = torch.ops.onednn.qlinear_prepack(whole, None)
+        self.packed = cpu.pack_int8(whole)
         self.zeros = torch.zeros(len(weight), dtype=torch.long)
-        self.bias = bias if bias.dtype == torch.bfloat16 and has_bf16() else bias.float()
+        self.bias = bias if bias.dtype == torch.bfloat16 and cpu.has_bf16() else bias.float()
 
     def forward(self, x: Tensor) -> Tensor:
         dtype = self.bias.dtype
-        whole, step = quantise(x.to(dtype))
-        y = torch.ops.onednn.qlinear_pointwise.default(
-            whole, 1.0, ZERO, self.packed, self.steps, self.zeros, None, 1.0, 0, dtype, "none", [], ""
-        )
+        whole, step = quantize(x.to(dtype))
+        y = cpu.linear_int8(whole, ZERO, self.packed, self.steps, self.zeros, dtype)
         return torch.addcmul(self.bias, y, step, out=y).type_as(x)
-
-
-def _weighted_sums(table: Tensor, indices: Tensor, offsets: Tensor, weights: Tensor) -> Tensor:
-    """A vector times a matrix is a weighted sum of the matrix's lines.
-
-    That is what fbgemm's embedding bag computes, straight from the bytes and at the speed of memory.
-    """
-    bags = torch.ops.quantized.embedding_bag_byte_rowwise_offsets.default
-    return bags(table, indices, offsets, per_sample_weights=weights)
 
 
 @cache
@@ -91,13 +70,13 @@ class SmallLinear(nn.Module):
         self.scales = weight.abs().amax(1).add_(TINY)
         self.strips = len(weight) // math.gcd(len(weight), STRIP)
         strips = (weight / self.scales[:, None]).unflatten(0, (self.strips, -1)).transpose(1, 2)
-        self.packed = torch.ops.quantized.embedding_bag_byte_prepack(strips.contiguous().flatten(0, 1))
+        self.packed = cpu.pack_rows(strips.contiguous().flatten(0, 1))
         self.bias = bias
 
     def forward(self, x: Tensor) -> Tensor:
         rows, inputs = x.shape
         weights = torch.cat([x] * self.strips, 1).view(-1)
-        y = _weighted_sums(self.packed, *_strip_bags(rows, self.strips, inputs), weights)
+        y = cpu.weighted_sums(self.packed, *_strip_bags(rows, self.strips, inputs), weights)
         return torch.addcmul(self.bias, y.view(rows, -1), self.scales)
 
 
@@ -115,11 +94,13 @@ class _Table:
 
     def store(self, row: int, matrices: Tensor) -> None:
         lines = matrices.contiguous().float().flatten(0, 1)
-        self.packed[row] = torch.ops.quantized.embedding_bag_byte_prepack(lines)
+        self.packed[row] = cpu.pack_rows(lines)
 
     def multiply(self, vectors: Tensor, counting: Tensor) -> Tensor:
         indices = counting[: vectors.numel()]
-        return _weighted_sums(self.flat, indices, indices[:: vectors.shape[1]].contiguous(), vectors.view(-1))
+        return cpu.weighted_sums(
+            self.flat, indices, indices[:: vectors.shape[1]].contiguous(), vectors.view(-1)
+        )
 
 
 class AudioCache:
@@ -132,9 +113,8 @@ class AudioCache:
         self.width = width
 
     def store(self, layer: int, row: int, pair: Tensor) -> None:
-        self.keys[layer].store(
-            row, pair[0].contiguous().mT
-        )  # turning the strided view takes four times as long
+        keys = pair[0].contiguous().mT  # turning the strided view takes four times as long
+        self.keys[layer].store(row, keys)
         self.values[layer].store(row, pair[1])
 
     def move(self, source: int, target: int) -> None:

@@ -12,6 +12,7 @@ from torch.nn import functional
 from whisper.decoding import DecodingTask
 from whisper.model import ResidualAttentionBlock, Whisper
 
+from genbench.kernels import cpu
 from genbench.models.whisper.fast import int8
 
 NOT_A_NUMBER = -1  # in place of a token whose scores were not finite
@@ -57,10 +58,10 @@ class _Block(nn.Module):
         self.qkv = _joined(make, block.attn.query, block.attn.key, block.attn.value)
         self.out = _joined(make, block.attn.out)
         self.mlp_norm = Norm(block.mlp_ln, dtype)
-        self.widen, self.narrow = _joined(make, block.mlp[0]), _joined(make, block.mlp[2])
+        self.up, self.down = _joined(make, block.mlp[0]), _joined(make, block.mlp[2])
 
     def mlp(self, x: Tensor) -> Tensor:
-        return self.narrow(torch.ops.aten.gelu_.default(self.widen(self.mlp_norm(x)))).add_(x)
+        return self.down(cpu.gelu_in_place(self.up(self.mlp_norm(x)))).add_(x)
 
 
 def attention(qkv: Tensor) -> Tensor:

@@ -6,19 +6,21 @@ from functools import wraps
 from typing import Any, TypeVar
 
 import torch
-from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_attention_fn
 from torch import Tensor, nn
 
+from genbench.kernels import attention, compiler
 from genbench.models.diffusion.fast import cpu_attention
 
 T = TypeVar("T")
 
 
 @dataclass
-class Kernels:
+class Runner:
+    """Runs the parts of a block in the ways that the active optimisations ask for."""
+
     keeps_text: bool = False
     piece_rows: int | None = None  # tokens, over the whole batch, that pass through the layers together
-    backend: AttentionBackendName | None = None  # of self-attention
+    backend: str = attention.NATIVE  # of self-attention
     onednn_attention: bool = False
     compiles: bool = False
     batch_varies: bool = False
@@ -46,17 +48,14 @@ class Kernels:
         if self.batch_varies:
             for argument in arguments:
                 if isinstance(argument, Tensor) and len(argument) > 1:
-                    torch._dynamo.maybe_mark_dynamic(argument, 0)
+                    compiler.mark_batch_dynamic(argument)
         return self._compiled[function](*arguments)
 
-    def attend(self, attention: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Self-attention, from (batch, tokens, heads, channels) to (batch, tokens, width)."""
         if self.onednn_attention:
             return cpu_attention.attend(query, key, value).flatten(2)
-        shared = getattr(attention.processor, "_parallel_config", None)  # set when ranks split the sequence
-        return dispatch_attention_fn(query, key, value, backend=self.backend, parallel_config=shared).flatten(
-            2
-        )
+        return attention.attend(query, key, value, self.backend, module).flatten(2)
 
     def by_pieces(self, function: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> Sequence[Tensor]:
         """A function that treats each token alone, applied to a few at a time.
@@ -95,19 +94,14 @@ def replace_forward(module: Any, function: Callable[..., Any], *first: Any) -> N
     module.forward = forward
 
 
-def fuse_qkv(attention: Any) -> None:
-    attention.fuse_projections()
-    del attention.to_q, attention.to_k, attention.to_v  # diffusers would keep both copies
+def project_qkv(module: Any, states: Tensor) -> Sequence[Tensor]:
+    if module.fused_projections:
+        return module.to_qkv(states).chunk(3, dim=-1)
+    return module.to_q(states), module.to_k(states), module.to_v(states)
 
 
-def project_qkv(attention: Any, states: Tensor) -> Sequence[Tensor]:
-    if attention.fused_projections:
-        return attention.to_qkv(states).chunk(3, dim=-1)
-    return attention.to_q(states), attention.to_k(states), attention.to_v(states)
-
-
-def split_heads(attention: Any, states: Tensor) -> Tensor:
-    return states.unflatten(2, (attention.heads, -1))
+def split_heads(module: Any, states: Tensor) -> Tensor:
+    return states.unflatten(2, (module.heads, -1))
 
 
 def attend_to_text(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:

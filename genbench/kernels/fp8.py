@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from genbench.errors import InputError
-from genbench.records import Settings
 
 AMD_ARCHITECTURES = ("gfx940", "gfx941", "gfx942", "gfx950")  # those that torchao accepts
 ALIGNMENT = 16  # of both sides of a weight, for the kernels
@@ -26,7 +25,7 @@ def has_hardware(device: torch.device) -> bool:
     )
 
 
-def check(settings: Settings, device: torch.device) -> None:
+def check(device: torch.device) -> None:
     if not has_hardware(device):
         raise InputError(
             f"--dtype fp8 needs an NVIDIA card of compute capability 8.9 or more, an AMD MI300 or MI350, or an "
@@ -34,15 +33,10 @@ def check(settings: Settings, device: torch.device) -> None:
         )
     if not find_spec("torchao"):
         raise InputError("--dtype fp8 needs torchao. Install it with: pip install 'genbench[fp8]'")
-    if settings.offload == "layers":
-        raise InputError(
-            "--dtype fp8 does not work when layers are offloaded. Use another --dtype, or a card with room for "
-            "--offload model."
-        )
 
 
-def quantise(blocks: list[Any], device: torch.device) -> None:
-    """One block at a time on the device, after which each goes back to where it was."""
+def quantize(blocks: list[Any], device: torch.device) -> None:
+    """Quantize one block at a time on the device, after which each goes back to where it was."""
     from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
     config = Float8DynamicActivationFloat8WeightConfig(
