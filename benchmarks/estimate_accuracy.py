@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from genbench.cli import console
-from genbench.models.architectures import ARCHITECTURES
+from genbench.models.wan.architectures import ARCHITECTURES
 from genbench.names import TaskName
 from genbench.options import Options
 from genbench.run import bench, plan
@@ -24,12 +24,11 @@ from genbench.run.estimate import project
 from genbench.systems.base import complete
 
 TOLERANCE = 0.15
-OPTIONS = {"video": Options, "image": Options, "speech": Options}
 
 
 @dataclass(frozen=True)
 class Configuration:
-    workload: TaskName
+    task: TaskName
     changes: str  # to the mini profile
     samples: int  # in each measurement
     budget_s: float
@@ -38,12 +37,12 @@ class Configuration:
 
     def options(self, folder: Path, threads: int) -> Options:
         (profile := folder / "profile.toml").write_text(f'base = "mini"\nbaseline = ""\n{self.changes}\n')
-        return OPTIONS[self.workload](
+        return Options(
             profile=str(profile),
             samples=self.samples,
             scenario="single-stream",
             mode="performance",
-            weights="seeded",
+            weights="random",
             threads=threads,
             output=folder / "unused",
         )
@@ -60,7 +59,7 @@ CONFIGURATIONS = {
         15,
         token_share=0.25,
     ),
-    # Seeded weights never stop early, so the limit on tokens is set below the length of the transcripts.
+    # Random weights never stop early, so the limit on tokens is set below the length of the transcripts.
     "whisper-small": Configuration(
         "speech", 'architecture = "whisper-small"\ngeneration.max_tokens = 6', 1, 10, token_share=0.25
     ),
@@ -79,10 +78,10 @@ def add_wide_wan() -> None:
 def compare(name: str, folder: Path, threads: int) -> float:
     configuration = CONFIGURATIONS[name]
     options = configuration.options(folder, threads)
-    made = plan.make(configuration.workload, options, "")
+    made = plan.make(configuration.task, options, "")
     clock = time.process_time if threads == 1 and made.run.settings.device == "cpu" else time.perf_counter
-    requests = [made.workload.request(sample) for sample in made.run.samples]
-    with bench.started(made.workload, None) as loaded:
+    requests = [made.family.request(sample) for sample in made.run.samples]
+    with bench.started(made.family, None) as loaded:
         loaded.warm_up(made.run.samples)
 
         def measure() -> float:
@@ -93,16 +92,16 @@ def compare(name: str, folder: Path, threads: int) -> float:
 
         measured, estimates = [measure()], []
         for _ in range(configuration.rounds):
-            found = project.estimate(
-                configuration.workload, options, configuration.budget_s, configuration.token_share, clock
+            projection = project.estimate(
+                configuration.task, options, configuration.budget_s, configuration.token_share, clock
             )
-            estimates.append(found.seconds_per_sample)
+            estimates.append(projection.seconds_per_sample)
             measured.append(measure())
     errors = [one / statistics.mean(measured[at : at + 2]) - 1 for at, one in enumerate(estimates)]
-    share = min(stage.token_share for stage in found.stages.values())
+    share = min(stage.token_share for stage in projection.stages.values())
     cells = (
         name,
-        f"{sum(stage.flops for stage in found.stages.values()) / 1e9:,.1f}",
+        f"{sum(stage.flops for stage in projection.stages.values()) / 1e9:,.1f}",
         "all" if share == 1 else f"1/{1 / share:.0f}",
         f"{statistics.median(estimates):.3g}",
         f"{statistics.median(measured):.3g}",

@@ -63,17 +63,17 @@ def estimate(
 
     from genbench.run.estimate import project
 
-    found = project.estimate(task, chosen, budget_s, token_share)
+    projection = project.estimate(task, chosen, budget_s, token_share)
     if offer:
-        bill = cost.of_seconds(offer, found.run_hours * cost.HOUR_S)
-        found = found.model_copy(update={"cost": bill.amount, "currency": bill.currency})
+        bill = cost.of_seconds(offer, projection.run_hours * cost.HOUR_S)
+        projection = projection.model_copy(update={"cost": bill.amount, "currency": bill.currency})
     if json:
-        print(found.model_dump_json(indent=2))
-    _show(found, json)
+        print(projection.model_dump_json(indent=2))
+    _show(projection, json)
     return 0
 
 
-def _show(found: "Estimate", json: bool) -> None:
+def _show(projection: "Estimate", json: bool) -> None:
     from rich.table import Table
 
     grid = Table.grid(padding=(0, 2))
@@ -82,50 +82,62 @@ def _show(found: "Estimate", json: bool) -> None:
     grid.add_row("", "")
     grid.add_row(console.plain("ESTIMATE", "bold yellow"), HEADING)
     grid.add_row("", "")
-    for label, text in _rows(found):
+    for label, text in _rows(projection):
         grid.add_row(console.plain(label), console.plain(text))
     (console.errors if json else console.output).print(grid)
 
 
-def _rows(found: "Estimate") -> Iterator[tuple[str, str]]:
+def _rows(projection: "Estimate") -> Iterator[tuple[str, str]]:
     from genbench.report.wording import roughly
     from genbench.run.fit import in_words
     from genbench.tasks import TASKS
 
-    cards = {card.device: card.name for card in found.machine.accelerators}
+    cards = {card.device: card.name for card in projection.machine.accelerators}
     system = cards.get(
-        found.device, f"{found.machine.cpu}, {found.threads} thread{'s' * (found.threads > 1)}"
+        projection.device,
+        f"{projection.machine.cpu}, {projection.threads} thread{'s' * (projection.threads > 1)}",
     )
-    memory, unit = found.memory, f"{TASKS[found.workload].unit}s"
-    yield "Profile", f"{found.workload} {found.profile}, {found.scenario}, batch {found.batch_size}"
-    yield "System", f"{system} ({found.device}), {found.dtype}"
+    memory, unit = projection.memory, f"{TASKS[projection.workload].unit}s"
+    yield (
+        "Profile",
+        f"{projection.workload} {projection.profile}, {projection.scenario}, batch {projection.batch_size}",
+    )
+    yield "System", f"{system} ({projection.device}), {projection.dtype}"
     needed = f"about {in_words(memory.needed_bytes)} of {in_words(memory.device_bytes)}"
     yield "Memory", f"{'fits' if memory.fits else 'DOES NOT FIT'}: {needed}"
-    yield "Each sample", f"about {_duration(found.seconds_per_sample)}"
-    for name, stage in found.stages.items():
+    yield "Each sample", f"about {_duration(projection.seconds_per_sample)}"
+    for name, stage in projection.stages.items():
         how = {
             "whole": "timed whole",
             "operations": "summed from its operations",
             "extrapolated": f"extrapolated from as few as 1/{1 / stage.token_share:,.0f} of the tokens",
         }
         yield f"  {name}", f"{_duration(stage.seconds)}, {how[stage.method]}"
-    yield "Timed phase", f"about {_duration(found.timed_hours * 3600)} for {found.timed_samples:,} {unit}"
-    whole = f"about {_duration(found.run_hours * 3600)} for {found.made_samples:,} {unit}"
+    yield (
+        "Timed phase",
+        f"about {_duration(projection.timed_hours * 3600)} for {projection.timed_samples:,} {unit}",
+    )
+    whole = f"about {_duration(projection.run_hours * 3600)} for {projection.made_samples:,} {unit}"
     yield (
         "Whole run",
         f"{whole}, with the warm-up and the scored set; downloading, loading and scoring are extra",
     )
-    download = f"{in_words(found.download_bytes)} of downloads, and " if found.download_bytes else ""
-    yield "Disk", f"{download}up to {in_words(found.output_bytes)} of outputs"
-    if found.cost is not None:
-        each = roughly(found.cost / found.made_samples)
+    download = (
+        f"{in_words(projection.download_bytes)} of downloads, and " if projection.download_bytes else ""
+    )
+    yield "Disk", f"{download}up to {in_words(projection.output_bytes)} of outputs"
+    if projection.cost is not None:
+        each = roughly(projection.cost / projection.made_samples)
         yield (
             "Cost",
-            f"about {roughly(found.cost)} {found.currency} for the whole run, {each} for each sample",
+            f"about {roughly(projection.cost)} {projection.currency} for the whole run, {each} for each sample",
         )
-    rates = f"{found.flops_per_s / 1e12:.3g} TFLOP/s, {found.flops_per_s / found.matmul_flops_per_s:.0%}"
-    yield "Arithmetic", f"{rates} of the {found.matmul_flops_per_s / 1e12:.3g} that a matrix multiply reaches"
-    for note in found.notes:
+    rates = f"{projection.flops_per_s / 1e12:.3g} TFLOP/s, {projection.flops_per_s / projection.matmul_flops_per_s:.0%}"
+    yield (
+        "Arithmetic",
+        f"{rates} of the {projection.matmul_flops_per_s / 1e12:.3g} that a matrix multiply reaches",
+    )
+    for note in projection.notes:
         yield "Note", note
 
 
