@@ -11,6 +11,8 @@ TRAINED_GRID = 14  # patches on a side
 
 class Dino(VisionTransformer):
     input_size = PATCH * TRAINED_GRID
+    cls_token: torch.nn.Parameter  # these two are optional in timm
+    pos_embed: torch.nn.Parameter
 
     def __init__(self) -> None:
         super().__init__(num_classes=0, weight_init="skip")
