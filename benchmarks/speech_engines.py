@@ -187,7 +187,7 @@ class Track:
         laps: dict[Contender, list[Lap]] = {contender: [] for contender in contenders}
         for load in loads:
             self.turn += 1
-            for contender in contenders[:: -1 if self.turn % 2 else 1]:
+            for contender in list(laps)[:: -1 if self.turn % 2 else 1]:
                 worker = self.theirs if contender.engine in RIVALS else self.ours
                 laps[contender].append(worker.submit(lap, contender, load).result())
         totals = {contender: total(parts) for contender, parts in laps.items()}
