@@ -1,27 +1,29 @@
 """A run folder's raw records to its result. Nothing here writes, so a result can always be rebuilt."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median
 from typing import Any
 
-from genbench import gate, loadgen_log, metrics, stats
+from genbench import changes, gate, loadgen_log, metrics, quality, speed, stats
 from genbench.assets import digest
-from genbench.records import Deviation, Finished, History, Run, Scores, Startup, Usage, Work
+from genbench.records import Deviation, Finished, History, Pace, Run, Sample, Scores, Startup, Usage, Work
 from genbench.result import (
-    RANDOM_SCORING_NOTE,
     STANDING,
     Accuracy,
+    Baseline,
     Check,
     Latency,
     Performance,
     Result,
     Setup,
+    Verdict,
 )
 from genbench.store import RunFolder
+from genbench.tasks import TASKS
 
-WORST_SHOWN = 5
+SAMPLES_NAMED = 5
+MAX_REMADE = 0.05  # of the timed outputs
 DRIFT = 0.1  # between the medians of the first and the last third
 DRIFT_SAMPLES = 12
 OFFICIAL_DURATION_S = 600
@@ -58,9 +60,19 @@ def unlike(line: Finished, expected: Mapping[int, Finished]) -> bool:
 
 
 def problems(folder: RunFolder) -> list[str]:
-    return list(
-        dict.fromkeys(f"sample {line.index} {line.problem}" for line in folder.lines() if line.problem)
-    )
+    """What is wrong with the outputs, each alone and all together."""
+    lines = folder.lines()
+    alike: dict[str, dict[int, Sample]] = defaultdict(dict)
+    for line in lines:
+        if (content := line.decoded_sha256 or line.raw_sha256 or line.sha256) and not line.problem:
+            alike[content][line.index] = folder.samples[line.index]
+    twins = [list(samples.values()) for samples in alike.values() if len(samples) > 1]
+    copies = TASKS[folder.run.settings.workload].copies(twins, len(folder.samples))
+    faults = [f"sample {line.index} {line.problem}" for line in lines if line.problem]
+    faults += [
+        f"sample {copy} is a duplicate of sample {first}'s output" for copy, first in sorted(copies.items())
+    ]
+    return list(dict.fromkeys(faults))
 
 
 def performance(folder: RunFolder) -> Performance:
@@ -74,29 +86,22 @@ def performance(folder: RunFolder) -> Performance:
 def result(folder: RunFolder) -> Result:
     run, history, scores, kept = folder.run, folder.history(), folder.scores(), folder.kept()
     timed, figures = timed_lines(folder, history), performance(folder)
-    timing_done = timing_is_complete(folder, history)
-    accuracy = _accuracy(folder, scores) if scores else Accuracy()
-    checks = [
-        gate.outputs(
-            problems(folder) + (scores.problems if scores else []),
-            len({line.index for line in folder.lines()}),
-        )
-    ]
+    accuracy = quality.accuracy(run, scores) if scores else Accuracy()
+    setup, baseline = _setup(run, history), _against_baseline(folder, history, scores)
+    checks = [_outputs_check(folder, timed, scores)]
     if scores and not scores.problems:
-        checks += _quality_checks(folder, scores, accuracy)
-    if timing_done and run.traffic.latency_bound_s:
-        checks.append(gate.latency(figures.latency_s.p99 or 0, run.traffic.latency_bound_s))
+        checks += quality.checks(run, scores, accuracy)
+    if timing_is_complete(folder, history):
+        checks += _limits_checks(run, figures, setup, baseline)
     judged = (
         not run.scored or run.score_later or (scores is not None and set(run.scored) <= set(scores.samples))
     )
     verdict = gate.verdict(checks, judged and outputs_are_made(folder, history))
-    if verdict == "incomplete":
-        stopped = history.attempts[-1].stopped if history.attempts else None
-        reasons = [stopped or "The run has not finished: it is still going, was killed, or has lost files."]
-    else:
-        wanted = {"pass": "met", "fail": "missed", "ungated": "undecided"}[verdict]
-        shown = checks if verdict == "fail" else checks[1:]
-        reasons = [check.detail for check in shown if check.status == wanted] or [_why_ungated(run, scores)]
+    rules = quality.context(run, scores.tolerances if scores else {})
+    compared = [check.score for check in checks if check.name == "baseline" and check.score]
+    latest = [*timed, *kept.values()]
+    looped = sorted({line.index for line in latest if line.loop})
+    cut_off = sorted({line.index for line in latest if line.cut_off})
     differences = deviations(run, scores)
     closed = all(deviation.closed for deviation in differences)
     long_enough = bool(figures.loadgen_valid) and (figures.duration_s or 0) >= OFFICIAL_DURATION_S
@@ -115,17 +120,25 @@ def result(folder: RunFolder) -> Result:
         scenario=run.traffic.scenario,
         mode=run.traffic.mode,
         verdict=verdict,
-        reasons=reasons,
+        reasons=_reasons(verdict, checks, run, history, scores),
         checks=checks,
-        warnings=_warnings(run, history, timed, kept, figures, checks) + objections,
+        warnings=_warnings(run, history, timed, kept, figures, checks)
+        + _transcript_warnings(looped, cut_off)
+        + [check.detail for check in checks if check.status == "undecided" and verdict == "pass"]
+        + objections,
         mlperf_comparable=verdict == "pass" and closed and long_enough and not objections,
         division="closed" if closed else "open",
         deviations=[deviation.text for deviation in differences],
         performance=figures,
         accuracy=accuracy,
         work=next((line.work for line in [*timed, *kept.values()]), Work()),
-        setup=_setup(run, history),
+        setup=setup,
         audits={test: "pass" if audit.passed else "fail" for test, audit in audits.items()},
+        tolerances={name: rules.tolerance(name) or 0 for name in compared},
+        baseline=baseline,
+        looped=looped,
+        cut_off=cut_off,
+        labels=run.labels,
         folder=folder.path.absolute(),
     )
 
@@ -176,17 +189,20 @@ def _performance(folder: RunFolder, history: History, timed: Sequence[Finished],
     timing = history.timings[-1]
     log = loadgen_log.read(folder.logs("performance")) if done else {}
     rate, latency = _loadgen_figures(folder.run, log) if done else journal_figures(folder.run, timed)
+    rate = rate or journal_figures(folder.run, timed)[0]  # LoadGen's Server rate leaves out the first query
 
     def per_second(amounts: list[Any]) -> float | None:
         return None if None in amounts else rate * fmean(amounts)
 
+    logged_tokens = None if any(line.loop for line in timed) else log.get("result_tokens_per_second")
     stages = {stage: fmean(line.stages_s.get(stage, 0) for line in timed) for stage in timed[0].stages_s}
     energy = timing.usage.energy
     return Performance(
         samples=len(timed),
         duration_s=max((line.issued_s or 0) + (line.latency_s or 0) for line in timed),
         samples_per_s=rate,
-        tokens_per_s=log.get("result_tokens_per_second") or per_second([line.tokens for line in timed]),
+        tokens_per_s=logged_tokens
+        or per_second([line.tokens and line.tokens * (1 - line.loop) for line in timed]),
         audio_s_per_s=per_second([folder.samples[line.index].seconds for line in timed]),
         latency_s=latency,
         stages_s=stages or None,
@@ -199,63 +215,78 @@ def _performance(folder: RunFolder, history: History, timed: Sequence[Finished],
     )
 
 
-def _accuracy(folder: RunFolder, scores: Scores) -> Accuracy:
-    table = stats.Table(scores.tallies, scores.samples)
-    names = list(table.columns)
-    groups = [folder.samples[index].group for index in scores.samples]
-    values: dict[str, int | float] = {name: table.score(name) for name in names}
-    intervals = {name: stats.bootstrap(groups, partial(table.resampled, name)) for name in names}
-    for name in names:
-        if counts := metrics.find(name).counts:
-            amount, weight = table.columns[name].sum(axis=0)
-            values |= dict(zip(counts, (round(amount / 100), round(weight)), strict=True))
-    return Accuracy(
-        samples=len(scores.samples),
-        scores=values or None,
-        intervals={name: interval for name, interval in intervals.items() if interval} or None,
-        worst={
-            name: stats.worst(name, scores.tallies[name])[:WORST_SHOWN]
-            for name in names
-            if name not in table.parts
-        },
-        fidelity_db=min(scores.fidelity_db.values(), default=None),
-        judges=scores.judges,
-        note=None if folder.run.judging.judges == "mlperf" else RANDOM_SCORING_NOTE,
+def pace(folder: RunFolder) -> Pace | None:
+    """None unless the timing is complete."""
+    if not timing_is_complete(folder, history := folder.history()):
+        return None
+    return speed.pace(folder.run, timed_lines(folder, history), performance(folder))
+
+
+def _against_baseline(folder: RunFolder, history: History, scores: Scores | None) -> Baseline | None:
+    if not (origin := (scores and scores.origin) or folder.run.origin):
+        return None
+    ours, theirs = pace(folder), origin.pace
+    slowdown = interval = None
+    if ours and theirs and (ours.scenario, ours.load) == (theirs.scenario, theirs.load):
+        slowdown, interval = speed.slowdown(ours, theirs)
+    earlier = quality.baselines(folder.run, scores).get("named") if scores else None
+    shared = sorted(set(scores.samples) & set(earlier.samples)) if scores and earlier else []
+    table = stats.Table(earlier.tallies if earlier else {}, shared)
+    return Baseline(
+        folder=origin.folder,
+        changes=changes.differences(origin.facts, changes.facts(folder.run, history)),
+        slowdown=slowdown,
+        slowdown_interval=interval,
+        stages_s=(theirs and theirs.stages_s) or None,
+        scores={name: table.score(name) for name in table.columns if metrics.find(name).module},
     )
 
 
-def _quality_checks(folder: RunFolder, scores: Scores, accuracy: Accuracy) -> list[Check]:
-    run, checks = folder.run, []
-    if len(scores.samples) == run.inputs.size:
-        values, intervals = accuracy.scores or {}, accuracy.intervals or {}
-        checks += [
-            gate.threshold(name, values.get(name), intervals.get(name), limits)
-            for name, limits in run.target.items()
-        ]
-    if scores.baseline:
-        groups = {index: sample.group for index, sample in folder.samples.items()}
-        checks += gate.baseline(scores, scores.baseline, groups, run.inputs.size)
-    if accuracy.fidelity_db is not None and run.profile.fidelity_db is not None:
-        checks.append(gate.fidelity(accuracy.fidelity_db, run.profile.fidelity_db))
-    return checks
-
-
-def _why_ungated(run: Run, scores: Scores | None) -> str:
-    if run.seeded:
-        return "The weights are random, so there is no quality to check."
-    if scores is None:
-        return "The outputs were not scored. `genbench score RUN` scores those that were kept."
-    if run.target:
-        return (
-            f"The threshold holds for all {run.inputs.size} samples, and {len(scores.samples)} were scored. "
-            "Score them all, or pass an earlier run as --baseline."
+def _outputs_check(folder: RunFolder, timed: Sequence[Finished], scores: Scores | None) -> Check:
+    kept = folder.kept()
+    count = len({line.index for line in folder.lines()})
+    check = gate.outputs(problems(folder) + (scores.problems if scores else []), count)
+    remade = sum(unlike(line, kept) for line in timed if line.file)
+    if check.status == "met" and remade > max(1, MAX_REMADE * len(timed)):
+        detail = (
+            f"{remade} of the {len(timed)} timed outputs were lost, and the ones made in their place differ, so the "
+            "scores say too little of what was timed. Start a new run."
         )
-    if not scores.tallies:
-        return "There is no score to gate: the inputs have no transcripts, or are too few."
-    return (
-        "There is no threshold or baseline for this model and these inputs. To make a baseline, run this with "
-        "--mode accuracy on a setup that you trust, then pass that run as --baseline."
+        return Check(name="outputs", status="undecided", detail=detail)
+    return check
+
+
+def _limits_checks(
+    run: Run, figures: Performance, setup: Setup, baseline: Baseline | None
+) -> Iterator[Check]:
+    if bound_s := run.traffic.latency_bound_s:
+        yield gate.at_most("latency", "p99 latency", figures.latency_s.p99 or 0, bound_s, "s")
+    if limit := run.gate.max_memory_bytes:
+        place, peak = (
+            ("device", setup.peak_device_bytes)
+            if setup.peak_device_bytes
+            else ("host", setup.peak_host_bytes)
+        )
+        yield gate.at_most("memory", f"peak {place} memory", (peak or 0) / 1e9, limit / 1e9, "GB")
+    if run.gate.max_slowdown is not None and baseline and baseline.slowdown is not None:
+        yield gate.speed(baseline.slowdown, baseline.slowdown_interval, run.gate.max_slowdown)
+
+
+def _reasons(
+    verdict: Verdict, checks: Sequence[Check], run: Run, history: History, scores: Scores | None
+) -> list[str]:
+    if verdict == "incomplete":
+        stopped = history.attempts[-1].stopped if history.attempts else None
+        return [stopped or "The run has not finished: it is still going, was killed, or has lost files."]
+    wanted = {"pass": "met", "fail": "missed", "ungated": "undecided"}[verdict]
+    shown = [
+        check for check in checks if check.status == wanted and (check.name, wanted) != ("outputs", "met")
+    ]
+    reasons = list(dict.fromkeys(check.detail for check in shown))
+    explained = gate.quality_is_vouched_for(checks) or any(
+        check.name in ("baseline", "fidelity") for check in shown
     )
+    return reasons if verdict != "ungated" or explained else [*reasons, quality.why_unchecked(run, scores)]
 
 
 def deviations(run: Run, scores: Scores | None) -> list[Deviation]:
@@ -282,7 +313,7 @@ def _warnings(
     found += [
         f"The verdict on {check.score} is within noise of flipping: its 95% interval reaches across the limit."
         for check in checks
-        if check.within_noise
+        if check.within_noise and check.status != "undecided"
     ]
     if run.traffic.scenario == "single-stream" and len(timed) >= DRIFT_SAMPLES:
         # A transcript's time follows its length, so only clips of like length are compared.
@@ -317,6 +348,19 @@ def _warnings(
             f"{len(remade)} timed outputs were damaged on disk, and differ from the remade ones scored."
         )
     return list(dict.fromkeys(found))
+
+
+def _transcript_warnings(looped: Sequence[int], cut_off: Sequence[int]) -> list[str]:
+    faults = {
+        "repeat themselves in a loop, and the repeats do not count in tokens per second": looped,
+        "were cut off by the limit on tokens": cut_off,
+    }
+    return [
+        f"Transcripts that {fault}: {len(indices)} (sample {', '.join(map(str, indices[:SAMPLES_NAMED]))}"
+        f"{' and others' if len(indices) > SAMPLES_NAMED else ''})."
+        for fault, indices in faults.items()
+        if indices
+    ]
 
 
 def timed_startup(history: History) -> tuple[Startup, float | None]:

@@ -43,19 +43,29 @@ def run(
         with folder.writing():
             folder.begin()
             return conclude(
-                folder, partial(phases.execute, folder, made.family, options.sample_timeout), shield
+                folder,
+                partial(phases.execute, folder, made.family, options.sample_timeout, options.fail_fast),
+                shield,
+                options,
             )
 
 
 def resume(folder: RunFolder, options: Options) -> Ended:
     with stoppable(options.time_limit) as shield, folder.writing():
-        from genbench.run import phases, plan, resume
+        from genbench.run import model_choice, phases, resume
 
-        family = resume.prepare(folder, plan.user_code(options))
-        return conclude(folder, partial(phases.execute, folder, family, options.sample_timeout), shield)
+        family = resume.prepare(folder, model_choice.user_code(options))
+        return conclude(
+            folder,
+            partial(phases.execute, folder, family, options.sample_timeout, options.fail_fast),
+            shield,
+            options,
+        )
 
 
-def conclude(folder: RunFolder, work: Callable[[], None], shield: Callable[[], None]) -> Ended:
+def conclude(
+    folder: RunFolder, work: Callable[[], None], shield: Callable[[], None], options: Options
+) -> Ended:
     """Do the work on a locked folder, then write its result however the work ended."""
     from genbench.report import run_page
     from genbench.run import phases
@@ -64,8 +74,10 @@ def conclude(folder: RunFolder, work: Callable[[], None], shield: Callable[[], N
     result = derive.result(folder)
     try:
         folder.save("result.json", result)
+        folder.amend_history(interim_sha256=[])
         run_page.write(folder, result)
     except OSError as error:
         log.warning("Cannot write the result: %s. Free some space, then run `genbench resume`.", error)
         return Ended(folder, result, stop_code or 3)
-    return Ended(folder, result, stop_code or EXIT_CODES[result.verdict])
+    not_passed = 4 if options.require_pass and result.verdict == "ungated" else None
+    return Ended(folder, result, stop_code or not_passed or EXIT_CODES[result.verdict])

@@ -16,12 +16,12 @@ from annotated_types import Ge, Gt, Le
 
 from genbench.errors import InputError
 from genbench.names import BUILT_IN_ENGINES, LOADGEN_SCENARIOS, Dtype, Mode, Scenario, TaskName
+from genbench.quantities import items, pairs, seconds, share, size, tolerances
 
 Count = Annotated[int, Gt(0)]
 Positive = Annotated[float, Gt(0)]
 
 PROMPTED: tuple[TaskName, ...] = ("video", "image")
-SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def option(
@@ -31,21 +31,20 @@ def option(
     tasks: tuple[TaskName, ...] | None = None,
     commands: str = "run",
     parse: Callable[[Any], Any] | None = None,
+    repeatable: bool = False,
 ) -> Any:
     """Declare an option, with its help text, the tasks that have it (default: all) and the commands that take it.
 
     `parse` turns what the user typed into the option's value, and raises ValueError with the remedy.
     """
-    return field(
-        default=default, metadata={"help": text, "tasks": tasks, "commands": commands.split(), "parse": parse}
-    )
-
-
-def seconds(text: object) -> float:
-    match = re.fullmatch(r"([\d.]+(?:e[+-]?\d+)?) ?([smhd]?)", str(text).strip().lower())
-    if not match or not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e.*)?", match[1]) or not float(match[1]):
-        raise ValueError("is not a length of time of more than 0. Write it as 90s, 45m or 8h")
-    return float(match[1]) * SECONDS[match[2]]
+    metadata = {
+        "help": text,
+        "tasks": tasks,
+        "commands": commands.split(),
+        "parse": parse,
+        "repeatable": repeatable,
+    }
+    return field(default=default, metadata=metadata)
 
 
 def _scenario(text: object) -> Scenario:
@@ -75,6 +74,12 @@ class GenerationOptions:
     )
     guidance: Annotated[float, Ge(0)] | None = option(
         None, "The guidance scale. 1 turns guidance off.", tasks=PROMPTED, commands="run serve"
+    )
+    max_tokens: Annotated[int, Gt(0), Le(100_000)] | None = option(
+        None,
+        "The most tokens for 30 s of audio. Default: 200 on MLPerf's set, and the model's own limit on yours.",
+        tasks=("speech",),
+        commands="run serve",
     )
     language: str | None = option(
         None,
@@ -130,7 +135,7 @@ class TrafficOptions:
     rules: Literal["genbench", "mlperf"] = option(
         "genbench", "mlperf: LoadGen's official 600 s settings, and a separate accuracy run."
     )
-    target_qps: Positive | None = option(
+    target_qps: Annotated[float, Ge(1e-5), Le(1e6)] | None = option(
         None, "Server: queries per second. Default: search for the highest rate that holds the bound."
     )
     samples_per_query: Count = option(8, "MultiStream: samples in each query.")
@@ -140,6 +145,12 @@ class TrafficOptions:
 class ScoringOptions:
     """How the outputs are scored."""
 
+    alignment_model: str | None = option(
+        None,
+        "A CLIP-like model of transformers that judges whether outputs follow their prompts. Default: CLIP.",
+        tasks=PROMPTED,
+        commands="run score rescore fetch",
+    )
     scorer: Literal["native", "official"] = option(
         "native",
         "official runs the unmodified vbench package, in an environment of its own.",
@@ -233,6 +244,56 @@ class Options(ScoringOptions, TrafficOptions, SystemOptions, GenerationOptions):
         "For --engine fast: optimisations to demand or forbid, such as compile,no-fused-qkv.",
         commands="run serve",
     )
+    repeats: Annotated[int, Gt(0), Le(1000)] = option(
+        1, "Outputs for each prompt, each from its own seed.", tasks=PROMPTED, commands="run score"
+    )
+    tolerance: dict[str, float] | None = option(
+        None,
+        "The loss that is allowed against a baseline: 2% for every metric, or word_accuracy=2% for one.",
+        commands="run score rescore",
+        parse=tolerances,
+        repeatable=True,
+    )
+    max_slowdown: float | None = option(
+        None, "Fail if the run is more than this much slower than --baseline, such as 10%.", parse=share
+    )
+    max_memory: Count | None = option(
+        None,
+        "Fail if the peak memory of an accelerator, or else of the host, is over this, such as 40GB.",
+        parse=size,
+    )
+    require_pass: bool = option(
+        False, "Exit 4, and not 0, if the run neither passes nor fails.", commands="run resume score rescore"
+    )
+    fail_fast: bool = option(
+        False, "Score a few outputs first, and stop as soon as a failure is certain.", commands="run resume"
+    )
+    label: dict[str, str] | None = option(
+        None,
+        "KEY=VALUE to record with the run, such as a commit.",
+        commands="run score",
+        parse=pairs,
+        repeatable=True,
+    )
+    summary: Path | None = option(
+        None,
+        "Also write the result here: as JUnit if the name ends in .xml, else as Markdown.",
+        commands="run resume score rescore",
+    )
+    declare: list[Literal["model", "latent"]] | None = option(
+        None,
+        "Take it on your word that --model is a copy of the profile's model, or that the server holds its latent.",
+        parse=items,
+        repeatable=True,
+    )
+    workflow: Path | None = option(None, "A ComfyUI workflow in API format, for --endpoint.", tasks=PROMPTED)
+    node: dict[str, str] | None = option(
+        None,
+        "Which node of the workflow is the prompt, seed, image or output, such as prompt=6.",
+        tasks=PROMPTED,
+        parse=pairs,
+        repeatable=True,
+    )
     sweep: str | None = option(
         None,
         'Run a grid and name the fastest point that passes, such as "dtype=fp32,bf16 engine=reference,fast".',
@@ -241,7 +302,7 @@ class Options(ScoringOptions, TrafficOptions, SystemOptions, GenerationOptions):
         False, "Make every output but leave the scoring to `genbench score`, perhaps on another machine."
     )
     latency_bound: Positive | None = option(
-        None, "Server: the p99 latency to hold, such as 20s.", parse=seconds
+        None, "The p99 latency to hold, such as 20s. Offline has no latency.", parse=seconds
     )
     poll_interval: Positive = option(0.1, "Seconds between asking an endpoint whether a video is ready.")
     request_timeout: Positive | None = option(
@@ -306,9 +367,11 @@ def parse(given: Mapping[str, Any], task: TaskName | None = None, command: str =
             )
             raise InputError(f"{flag(name)} does not apply to {subject}. Leave it out.")
         try:
+            if re.search("[\ud800-\udfff]", f"{value}"):
+                raise ValueError("is not valid UTF-8. Rename it")
             values[name] = (DECLARED[name].metadata["parse"] or _plain)(value)
         except ValueError as error:
-            raise InputError(f"{flag(name)} {value} {error}.") from None
+            raise InputError(f"{flag(name)} {' '.join(items(value))} {error}.") from None
     try:
         return TypeAdapter(Options).validate_python(values)
     except ValidationError as error:
@@ -330,7 +393,11 @@ def _plain(value: Any) -> Any:
 def as_flags(given: Mapping[str, Any]) -> list[str]:
     """The command-line arguments that give these options."""
     changed = {name: value for name, value in given.items() if value not in (None, DECLARED[name].default)}
-    return [flag(name) if value is True else f"{flag(name)}={value}" for name, value in changed.items()]
+    return [
+        flag(name) if value is True else f"{flag(name)}={one}"
+        for name, value in changed.items()
+        for one in items(value)
+    ]
 
 
 def as_command(arguments: Sequence[str]) -> str:

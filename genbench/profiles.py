@@ -39,6 +39,10 @@ def load(task: TaskName, source: str) -> Profile:
         for key in PATH_KEYS:
             if isinstance(value := fields.get(key), str) and (path.parent / value).exists():
                 fields[key] = str((path.parent / value).resolve())
+    if isinstance(target := fields.get("target"), dict) and {} in target.values():
+        raise InputError(
+            f"The profile {path} has a target with no limit. Give it a min or a max, or take it out."
+        )
     if (base := fields.pop("base", None)) is not None:
         if base not in names(task):
             raise InputError(f"{path}: base must be one of {', '.join(names(task))}, not {base!r}.")
@@ -58,5 +62,13 @@ def _amend(base: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
         base["target"] = {}
     if fields.keys() & {"model", "generation", "inputs"}:
         base["description"] = f"{base['name']}, amended"
-    tables = [key for key in ("generation", "needs") if isinstance(fields.get(key), dict)]
-    return base | fields | {key: base[key] | fields[key] for key in tables}
+    return _merged(base, fields)
+
+
+def _merged(base: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+    """Tables are amended key by key. The sizes of the networks describe one model, so they are replaced whole."""
+    merged = base | fields
+    for key in base.keys() & fields.keys() - {"parameters"}:
+        if isinstance(base[key], dict) and isinstance(fields[key], dict):
+            merged[key] = _merged(base[key], fields[key])
+    return merged

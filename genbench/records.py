@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from genbench.names import BUILT_IN_ENGINES, Dtype, Offload, Scenario, TaskName
 from genbench.options import GenerationOptions, ScoringOptions, SystemOptions, TrafficOptions
@@ -36,6 +36,12 @@ class Sample(Record):
     negative_prompt: str | None = None
     width: int | None = None
     height: int | None = None
+    repeat_of: int | None = None  # under --repeats, its prompt's place in the file
+    sha256: tuple[str, ...] = ()  # of each of its files, when the run was planned
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return (*self.audio, *filter(None, [self.image]))
 
 
 class AssetRecord(Record):
@@ -61,7 +67,6 @@ class Generation(Record, GenerationOptions):  # type: ignore[misc]
     flow_shift: PositiveFloat | None = None
     text_tokens: PositiveInt | None = None
     negative_prompt: str | None = None
-    max_tokens: int | None = Field(default=None, ge=1, le=440)
     # openai-whisper's default filters (suppress_tokens="-1", suppress_blank), which MLPerf's reference lacks
     suppress_non_speech: bool | None = None
 
@@ -69,6 +74,14 @@ class Generation(Record, GenerationOptions):  # type: ignore[misc]
 class Limits(Record):
     min: float | None = None
     max: float | None = None
+
+    @model_validator(mode="after")
+    def _can_be_met_and_missed(self) -> "Limits":
+        if self.min is None and self.max is None:
+            raise ValueError("a limit needs a min or a max")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("its min is over its max")
+        return self
 
 
 class Needs(Record):
@@ -100,12 +113,17 @@ class Profile(Record):
     target: dict[str, Limits] = {}  # for the profile's own model, inputs and judges, on the whole set
     baseline: str | None = None  # a shipped one's name
     fidelity_db: float | None = None  # the least PSNR against the stock pipeline
-    latency_bound_s: PositiveFloat | None = None  # of the Server scenario
+    latency_bound_s: PositiveFloat | None = None  # MLPerf's, of the Server scenario alone
+    # As the options of these names, which replace them.
+    latency_bound: str | float | None = None
+    max_slowdown: str | None = None
+    max_memory: str | None = None
 
 
 class Judging(Record, ScoringOptions):  # type: ignore[misc]
     judges: str
     metrics: tuple[str, ...] = ()  # besides the task's own
+    own_transcripts: bool = False  # they are not MLPerf's, and are scored without its character filter
 
 
 class Settings(Record, SystemOptions):  # type: ignore[misc]
@@ -126,6 +144,8 @@ class Settings(Record, SystemOptions):  # type: ignore[misc]
     batch_size: PositiveInt = 1
     poll_s: PositiveFloat = 0.1
     request_timeout_s: PositiveFloat | None = None  # of an endpoint; None: set by the warm-up
+    workflow: dict[str, Any] | None = None  # ComfyUI's, as the file held it
+    nodes: dict[str, str] = {}  # the workflow's, by their role
 
     @property
     def user_engine(self) -> bool:
@@ -190,6 +210,37 @@ class Inputs(Record):
     size: int
     digest: str  # of the content: equal for equal sets, whatever file they came in
     official: str | None
+    repeats: int = 1
+
+
+class Pace(Record):
+    """What each timed sample cost, for comparing the speed of two runs."""
+
+    scenario: Scenario
+    load: dict[str, float | None]  # the scenario's settings that must be equal for two figures to compare
+    indices: list[int]  # in the order of the timed phase
+    seconds: list[float]  # each one's latency; in Offline, the time since the one before finished
+    work: list[float]  # seconds of audio, else 1
+    together: int  # how many finish at once
+    searched_qps: float | None = None  # Server's figure, where it was found by search
+    stages_s: dict[str, float] = {}
+
+
+class Origin(Record):
+    """What is kept of the run that --baseline names, besides its scores."""
+
+    folder: str
+    facts: dict[str, dict[str, str]]  # by kind: see changes.facts
+    pace: Pace | None
+
+
+class Gate(Record):
+    """The limits that a run was given, besides its target and its latency bound."""
+
+    tolerances: dict[str, float] = {}  # those that replace the metrics' own
+    max_slowdown: float | None = None
+    max_memory_bytes: int | None = None
+    similarity: dict[str, Limits] = {}  # on how far the outputs may move from the baseline's
 
 
 class Scores(Record):
@@ -205,7 +256,11 @@ class Scores(Record):
     fidelity_db: dict[int, float] = {}
     problems: list[str] = []  # outputs that could not be measured
     assets: dict[str, AssetRecord] = {}
-    baseline: "Scores | None" = None  # what these are compared with
+    early: bool = False  # of the few samples that --fail-fast has looked at
+    # What these are gated with. `genbench score` may have replaced the run's own.
+    baseline: "Scores | None" = None  # the named one, else the shipped one
+    origin: Origin | None = None
+    tolerances: dict[str, float] = {}
 
 
 class Run(Record):
@@ -233,7 +288,12 @@ class Run(Record):
     timed: list[int]
     scored: list[int]
     samples: list[Sample]  # those that are timed or scored
-    baseline: Scores | None
+    baseline: Scores | None  # the one that --baseline names
+    origin: Origin | None = None
+    shipped_baseline: Scores | None = None  # the profile's
+    gate: Gate = Gate()
+    labels: dict[str, str] = {}
+    declared: list[str] = []  # what is taken on the user's word
 
 
 class Work(Record):
@@ -252,8 +312,11 @@ class Finished(Record):
     file: str | None = Field(default=None, pattern=r"^\d+\.[a-z0-9]+$")  # in outputs/; None: it was not kept
     sha256: str | None = None
     raw_sha256: str | None = None  # of the output before it was encoded
+    decoded_sha256: str | None = None  # of what a file holds, where something else encoded it
     problem: str | None = None
     tokens: int | None = None
+    loop: float = 0  # the share of a transcript that only repeats itself
+    cut_off: bool = False  # by the limit on tokens
     stages_s: dict[str, float] = {}
     work: Work = Work()
 
@@ -309,6 +372,7 @@ class Timing(Record):
     usage: Usage = Usage()
     samples: int | None = None
     loadgen_sha256: str | None = None  # of LoadGen's detail log; set when the timing is complete
+    summary_sha256: str | None = None
 
 
 class History(Record):
@@ -318,3 +382,6 @@ class History(Record):
     settings: dict[str, Any] = {}  # as they were then, so that an edit can be named
     attempts: list[Attempt] = []
     timings: list[Timing] = []
+    # Each digest is noted before its file is written, so that a kill leaves no file that is not vouched for.
+    scores_sha256: list[str] = []  # of the last versions of scores.json
+    interim_sha256: list[str] = []  # of the result.json that stands while a process is at work

@@ -23,13 +23,14 @@ RANDOM_SCORING_NOTE = "The scoring models have random weights, so these scores s
 
 
 class Check(Record):
-    name: Literal["outputs", "threshold", "baseline", "fidelity", "latency"]
+    name: Literal["outputs", "threshold", "baseline", "fidelity", "alignment", "latency", "speed", "memory"]
     status: Literal["met", "missed", "undecided"]
     detail: str
     score: str | None = None
     target: str | None = None  # in words
     margin: float | None = None  # to the nearest limit, in the score's unit; negative when it is missed
     within_noise: bool = False  # whether the 95% interval holds both outcomes
+    against: Literal["named", "shipped"] | None = None  # which baseline
 
 
 class Latency(Record):
@@ -81,6 +82,24 @@ class Setup(Record):
     attempts: int = 0
 
 
+class Change(Record):
+    kind: Literal["hardware", "driver", "library", "model", "setting"]
+    name: str
+    before: str | None
+    after: str | None
+
+
+class Baseline(Record):
+    """The run against the one that --baseline names."""
+
+    folder: str
+    changes: list[Change]  # other hardware first
+    slowdown: float | None = None  # 0.25: the same work takes 25% longer
+    slowdown_interval: Interval | None = None
+    stages_s: dict[str, float] | None = None  # the baseline's
+    scores: dict[str, float] = {}  # the baseline's, on the samples that both scored
+
+
 class Finding(Record):
     name: Literal["sound", "speed", "repeats", "scored", "untimed", "run"]
     met: bool
@@ -121,4 +140,9 @@ class Result(Record):
     work: Work
     setup: Setup
     audits: dict[AuditName, Literal["pass", "fail"]] = {}
+    tolerances: dict[str, float] = {}  # the shares of a baseline's scores that were allowed to be lost
+    baseline: Baseline | None = None
+    looped: list[int] = []  # the samples whose transcripts repeat themselves
+    cut_off: list[int] = []  # those that reached the limit on tokens
+    labels: dict[str, str] = {}
     folder: Path | None = Field(default=None, exclude=True)  # for callers in Python; not in result.json

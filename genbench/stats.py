@@ -1,5 +1,6 @@
 """Percentiles as LoadGen defines them, and scores with their bootstrap intervals."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -57,12 +58,50 @@ class Table:
         with np.errstate(invalid="ignore", divide="ignore"):
             return amounts / weights
 
+    def shares(self, name: str) -> np.ndarray:
+        """What each sample adds to the score."""
+        if name in self.parts:
+            return 100 * np.mean([self.shares(part) for part in self.parts[name]], axis=0)
+        return self.columns[name][:, 0] / self.columns[name][:, 1].sum()
+
+    def influence(self, name: str) -> np.ndarray:
+        """How far each sample pulls the score from where it would be without it. These sum to 0."""
+        if name in self.parts:
+            return 100 * np.mean([self.influence(part) for part in self.parts[name]], axis=0)
+        weights = self.columns[name][:, 1]
+        return self.shares(name) - self.score(name) * weights / weights.sum()
+
     def score(self, name: str) -> float:
         return float(self.resampled(name, np.ones((1, self.size)))[0])
 
 
-def bootstrap(groups: Sequence[str], statistic: Callable[[np.ndarray], np.ndarray]) -> Interval | None:
-    """The 95% percentile interval over resamples that keep each group's size. None for a single sample."""
+def reach(influence: np.ndarray, risk: float, clusters: Sequence[int] | None = None) -> float:
+    """How far an estimate may be off, to one side and at that risk, by Student's t. A cluster counts as one sample."""
+    from scipy.special import stdtrit
+
+    if clusters is not None:
+        influence = np.bincount(np.unique(clusters, return_inverse=True)[1], influence)
+    if (count := len(influence)) < 2:
+        return math.inf
+    if not (squares := np.square(influence)).any():
+        return 0.0
+    # Satterthwaite's degrees of freedom: few where a few samples make most of the spread, and `count` for normal ones.
+    freedom = min(count - 1, 3 / np.square(squares / squares.sum()).sum())
+    return float(stdtrit(freedom, 1 - risk) * math.sqrt(count / (count - 1) * squares.sum()))
+
+
+def bootstrap(
+    groups: Sequence[str],
+    statistic: Callable[[np.ndarray], np.ndarray],
+    clusters: Sequence[int] | None = None,
+) -> Interval | None:
+    """The 95% percentile interval over resamples that keep each group's size. None for a single sample.
+
+    The samples of one cluster, such as the repeats of a prompt, are drawn together.
+    """
+    if clusters is not None and len(set(clusters)) < len(clusters):
+        _, first, places = np.unique(clusters, return_index=True, return_inverse=True)
+        return bootstrap([groups[place] for place in first], lambda counts: statistic(counts[:, places]))
     if len(groups) < 2:
         return None
     random = np.random.RandomState(0)  # frozen across NumPy versions, so an interval can be recomputed

@@ -59,6 +59,11 @@ def read_record(path: Path, kind: type[R]) -> R:
         raise InputError(f"Cannot read {path} ({error}). Restore it from a copy.") from error
 
 
+def content_sha256(text: str | bytes) -> str:
+    """A digest of what a JSON text says, however it is laid out."""
+    return hashlib.sha256(json.dumps(json.loads(text), sort_keys=True).encode()).hexdigest()
+
+
 class Journal(Generic[R]):
     """Records, one to a line. A torn or damaged line counts as never written."""
 
@@ -133,8 +138,7 @@ class RunFolder:
 
     def identity(self) -> str:
         """A digest of what run.json says, however it is laid out."""
-        fields = json.loads((self.path / "run.json").read_bytes())
-        return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+        return content_sha256((self.path / "run.json").read_bytes())
 
     def flat_settings(self) -> dict[str, object]:
         settings = self.run.settings.model_dump()
@@ -159,6 +163,24 @@ class RunFolder:
         if (path := self.path / "history.json").exists():
             return read_record(path, History)
         return History(run_sha256=self.identity(), settings=self.flat_settings())
+
+    def amend_history(self, **fields: object) -> None:
+        self.save("history.json", self.history().model_copy(update=fields))
+
+    def save_scores(self, scores: Scores) -> None:
+        known = self.history().scores_sha256[-1:] or self.digest_of("scores.json")
+        self.amend_history(scores_sha256=[*known, content_sha256(scores.model_dump_json())])
+        self.save("scores.json", scores)
+
+    def digest_of(self, name: str) -> list[str]:
+        """The content's digest of a JSON file, as a list that is empty if the file is absent or damaged."""
+        with suppress(OSError, ValueError):
+            return [content_sha256((self.path / name).read_bytes())]
+        return []
+
+    def scores_were_edited(self) -> bool:
+        known = self.history().scores_sha256
+        return bool(known) and not set(self.digest_of("scores.json")) <= set(known)
 
     def scores(self) -> Scores | None:
         """The scores, if they are those of the outputs that the journal now lists."""
@@ -220,6 +242,7 @@ def sign(line: Finished) -> str:
         line.raw_sha256,
         line.problem,
     ]
+    fields += [line.loop] if line.loop else []  # format 1 had none
     return hashlib.sha256(json.dumps(fields).encode()).hexdigest()
 
 

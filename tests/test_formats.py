@@ -12,7 +12,6 @@ from genbench.store import RunFolder
 
 SAMPLES = Path(__file__).parent / "data" / "runs"
 FOLDERS = [*sorted(SAMPLES.glob("format-*/*")), Path(__file__).parents[1] / "results" / "example"]
-WORDING = ("format_version", "reasons", "warnings", "detail", "note")
 
 
 def within(written, derived):
@@ -24,13 +23,6 @@ def within(written, derived):
     return derived == (pytest.approx(written) if isinstance(written, float) else written)
 
 
-def without_wording(fields):
-    """A later release may use other words."""
-    if isinstance(fields, dict):
-        return {key: without_wording(value) for key, value in fields.items() if key not in WORDING}
-    return [without_wording(item) for item in fields] if isinstance(fields, list) else fields
-
-
 def test_there_is_a_sample_of_every_version():
     assert {path.name for path in SAMPLES.iterdir()} == {f"format-{n + 1}" for n in range(FORMAT_VERSION)}
 
@@ -40,8 +32,30 @@ def test_it_opens_whole(genbench, tmp_path, sample):
     folder = RunFolder(path := shutil.copytree(sample, tmp_path / "run"))
     for journal in (folder.finished, folder.measurements):  # a line that does not parse would be skipped
         assert len(list(journal.entries())) == len(journal.path.read_text().splitlines()) > 0
-    written = without_wording(json.loads((path / "result.json").read_text()))
-    assert within(written, derive.result(folder).model_dump(mode="json"))
-    assert not within(written | {"verdict": "fail"}, derive.result(folder).model_dump(mode="json"))
+    written, derived = (
+        json.loads((path / "result.json").read_text()),
+        derive.result(folder).model_dump(mode="json"),
+    )
+    figures = {
+        key: written[key]
+        for key in ("verdict", "division", "deviations", "performance", "work", "setup", "audits")
+    }
+    assert within(figures | {"accuracy": {"scores": written["accuracy"]["scores"]}}, derived)
     assert genbench("verify", path).code == 0
     assert genbench("compare", path).code == 0
+    assert genbench("score", path).result["verdict"] == written["verdict"]
+
+
+@pytest.mark.parametrize("sample", FOLDERS, ids=lambda path: f"{path.parent.name}-{path.name}")
+@pytest.mark.parametrize("edit", ["verdict", "check", "figure"])
+def test_an_edit_of_its_result_is_still_found(genbench, tmp_path, sample, edit):
+    path = shutil.copytree(sample, tmp_path / "run") / "result.json"
+    fields = json.loads(path.read_text())
+    part, change = {
+        "verdict": (fields, {"verdict": "ungated" if fields["verdict"] == "pass" else "pass"}),
+        "check": (fields["checks"][-1], {"status": "missed"}),
+        "figure": (fields["performance"], {"samples_per_s": 1e6}),
+    }[edit]
+    part.update(change)
+    path.write_text(json.dumps(fields))
+    assert genbench("verify", path.parent).code == 1

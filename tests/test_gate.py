@@ -1,6 +1,7 @@
 """The gate's arithmetic, and the statistics under it."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -26,8 +27,7 @@ def scores(**values):
 
 
 def against(ours, theirs, set_size=None):
-    groups = dict.fromkeys(range(1000), "")
-    return gate.baseline(ours, theirs, groups, set_size or len(theirs.samples))
+    return gate.baseline(ours, theirs, gate.Context(set_size or len(theirs.samples)))
 
 
 def total(dimensions):
@@ -97,12 +97,53 @@ def test_a_shortfall_inside_the_noise_is_undecided():
     assert check.margin < 0
 
 
-def test_a_small_subset_is_undecided_either_way_but_a_small_whole_set_is_not():
+def test_a_small_subset_can_fail_but_not_pass_and_a_small_whole_set_can_do_both():
     theirs = scores(word_accuracy=[90] * 100)
-    for value in (90, 10):
-        assert against(scores(word_accuracy=[value] * 29), theirs)[0].status == "undecided"
-    assert against(scores(word_accuracy=[10] * 30), theirs)[0].status == "missed"
+    assert against(scores(word_accuracy=[90] * 29), theirs)[0].status == "undecided"
+    assert against(scores(word_accuracy=[90] * 30), theirs)[0].status == "met"
+    assert against(scores(word_accuracy=[10] * 5), theirs)[0].status == "missed"
     assert against(scores(word_accuracy=[90] * 5), scores(word_accuracy=[90] * 5))[0].status == "met"
+
+
+def test_one_ruined_clip_of_eight_is_no_noise():
+    assert (
+        against(scores(word_accuracy=[100] * 7 + [4]), scores(word_accuracy=[100] * 8))[0].status == "missed"
+    )
+
+
+def test_a_noisy_score_within_the_limit_is_undecided_and_says_how_many_would_decide():
+    ours = np.tile([70.0, 90.0], 20)
+    (check,) = against(scores(word_accuracy=ours), scores(word_accuracy=[80] * 40))
+    assert (check.status, check.margin > 0) == ("undecided", True)
+    count = int(re.search(r"Score about (\d+)", check.detail)[1])
+    enough = scores(word_accuracy=np.resize(ours, count)), scores(word_accuracy=[80] * count)
+    assert (count < 150, against(*enough)[0].status) == (True, "met")
+
+
+def test_a_baseline_vouches_only_for_the_samples_that_it_covers():
+    ours, theirs = scores(word_accuracy=[90] * 100), scores(word_accuracy=[90] * 30)
+    assert gate.baseline(ours, theirs, gate.Context(100, timed=range(30)))[0].status == "met"
+    (check,) = gate.baseline(ours, theirs, gate.Context(100, timed=range(31)))
+    assert (check.status, "--samples 31" in check.detail) == ("undecided", True)
+
+
+@pytest.mark.parametrize(
+    ("given", "statuses"),
+    [({}, ["missed"]), ({"*": 0.03}, ["met"]), ({"*": 0.03, "word_accuracy": 0.01}, ["missed"])],
+)
+def test_tolerances(given, statuses):
+    ours, theirs = scores(word_accuracy=[88] * 40), scores(word_accuracy=[90] * 40)
+    assert [one.status for one in gate.baseline(ours, theirs, gate.Context(40, tolerances=given))] == statuses
+
+
+def test_the_repeats_of_a_prompt_count_as_one_sample():
+    values = np.random.RandomState(0).normal(50, 5, 20).repeat(5)
+    table, prompts = stats.Table(scores(clip=values).tallies, range(100)), np.arange(100) // 5
+    alone, together = (stats.reach(table.influence("clip"), 0.025, one) for one in (None, prompts))
+    widths = [
+        np.ptp(stats.bootstrap([""] * 100, partial(table.resampled, "clip"), one)) for one in (None, prompts)
+    ]
+    assert (together / alone, widths[1] / widths[0]) == pytest.approx((5**0.5, 5**0.5), rel=0.15)
 
 
 def test_fid_is_not_compared_across_set_sizes():
@@ -123,6 +164,9 @@ def test_fid_is_not_compared_across_set_sizes():
         ("outputs:met baseline:missed threshold:met", True, "fail"),
         ("outputs:met baseline:met fidelity:missed", True, "fail"),
         ("outputs:met threshold:met", False, "incomplete"),
+        ("outputs:met speed:met memory:met alignment:met", True, "ungated"),
+        ("outputs:met threshold:met speed:undecided", True, "ungated"),
+        ("outputs:undecided threshold:met", True, "ungated"),
         ("outputs:missed", False, "fail"),
     ],
 )

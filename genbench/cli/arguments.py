@@ -23,7 +23,9 @@ def with_options(
 
     def parameter(name: str) -> inspect.Parameter:
         declared = DECLARED[name]
-        typed = str | None if declared.metadata["parse"] else types[name]
+        typed = types[name]
+        if declared.metadata["parse"]:
+            typed = list[str] | None if declared.metadata["repeatable"] else str | None
         annotation: Any = Annotated[typed, Parameter(help=declared.metadata["help"])]
         return inspect.Parameter(
             name, inspect.Parameter.KEYWORD_ONLY, default=declared.default, annotation=annotation

@@ -35,7 +35,7 @@ command = "genbench"  # as it was typed
 
 def plain(text: object, style: str = "") -> Text:
     """Text that cannot act as markup or as a terminal's control codes."""
-    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", str(text)), style)
+    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", " ", str(text)), style)
 
 
 class _Handler(logging.Handler):

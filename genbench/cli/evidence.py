@@ -47,9 +47,9 @@ def audit(
     chosen = options.parse(given, command="audit")
     with stoppable() as shield, folder.writing():
         from genbench.mlperf.audit import trials
-        from genbench.run import phases, plan
+        from genbench.run import model_choice, phases
 
-        family = trials.prepare(folder, plan.user_code(chosen))
+        family = trials.prepare(folder, model_choice.user_code(chosen))
         try:
             trials.execute(folder, family, tests, chosen.sample_timeout)
         except InputError:

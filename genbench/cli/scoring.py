@@ -41,10 +41,11 @@ def _rescore(path: Path, given: Given) -> "Ended":
     from genbench.store import RunFolder
 
     folder = RunFolder(path)
+    chosen = options.parse(given, folder.run.settings.workload, "rescore")
     with stoppable() as shield, folder.writing():
         from genbench.run import rescore
 
-        return execution.conclude(folder, rescore.prepare(folder, given), shield)
+        return execution.conclude(folder, rescore.prepare(folder, given), shield, chosen)
 
 
 def _import(task: TaskName, source: Path, given: Given) -> "Ended":
@@ -64,4 +65,4 @@ def _import(task: TaskName, source: Path, given: Given) -> "Ended":
 
         with folder.writing():
             folder.begin()
-            return execution.conclude(folder, work, shield)
+            return execution.conclude(folder, work, shield, chosen)

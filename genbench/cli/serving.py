@@ -55,7 +55,7 @@ def serve(
     chosen = _options(task, given)
 
     with stoppable() as shield:
-        from genbench.run import plan
+        from genbench.run import model_choice
         from genbench.serve import server
         from genbench.systems.endpoint.client import KEY_VARIABLE, api_key
 
@@ -63,7 +63,7 @@ def serve(
         with server.bind(host, port) as listener:
             if not key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
                 log.warning("Anyone who can reach this machine can use the server. Set %s.", KEY_VARIABLE)
-            families = [plan.for_serving(name, own) for name, own in chosen.items()]
+            families = [model_choice.for_serving(name, own) for name, own in chosen.items()]
             with server.loaded(families, key, queue, round(upload_mb * (1 << 20))) as running:
                 listener.listen()
                 log.info("Serving %s%s. Ctrl-C stops it.", ", ".join(chosen), ", with a key" if key else "")

@@ -13,14 +13,16 @@ from genbench.records import Generation, Judging
 @dataclass(frozen=True)
 class Metric:
     label: str
-    module: str  # under genbench.metrics. Its `checker(generation, judging)` returns the checker.
+    module: str | None  # under genbench.metrics. Its `checker(generation, judging)` returns the checker.
     unit: str = ""
     higher_is_better: bool = True
     tolerance: float | None = None  # the share of a baseline's score that may be lost; None: not compared
+    gross_loss: float = 0.12  # a share that even a small sample does not lose by chance
     by_sample: bool = True  # whether one sample's share of it is a figure worth showing
     parts: tuple[str, ...] = ()  # it is 100 times the mean of these metrics
     stands_in_for: str | None = None  # the metric in whose place it is given when some parts are lacking
     counts: tuple[str, str] | None = None  # of a percentage: the names under which its two terms are reported
+    sufficient: bool = True  # whether it can give a pass on its own
     needs_reference: bool = (
         False  # it is a distance between whole sets, and cannot be recomputed without a download
     )
@@ -38,12 +40,16 @@ METRICS = {
         stands_in_for="vbench",
     ),
     **{name: Metric(name.replace("_", " ").capitalize(), "vbench") for name in DIMENSIONS},
-    "word_accuracy": Metric("Word accuracy", "wer", "%", tolerance=0.01, by_sample=False),
+    "word_accuracy": Metric("Word accuracy", "wer", "%", tolerance=0.01, gross_loss=0.05, by_sample=False),
     "wer": Metric("WER", "wer", "%", higher_is_better=False, counts=("errors", "words")),
     "clip": Metric("CLIP", "clip", tolerance=0.002),
     "fid": Metric(
         "FID", "fid", higher_is_better=False, tolerance=0.02, by_sample=False, needs_reference=True
     ),
+    # These have no checker: they say how far each output is from the baseline's.
+    "psnr": Metric("PSNR", None, " dB", sufficient=False),
+    "ssim": Metric("SSIM", None, sufficient=False),
+    "lpips": Metric("LPIPS", None, higher_is_better=False, sufficient=False),
 }
 
 
@@ -55,5 +61,5 @@ def find(name: str) -> Metric:
 
 def checkers(names: Iterable[str], generation: Generation, judging: Judging) -> list[Checker]:
     """The checkers that measure these metrics, each once."""
-    modules = dict.fromkeys(find(name).module for name in names)
+    modules = dict.fromkeys(find(name).module for name in names if find(name).module)
     return [resolve_name(f"genbench.metrics.{module}:checker")(generation, judging) for module in modules]

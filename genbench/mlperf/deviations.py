@@ -56,7 +56,7 @@ def of_method(settings: Settings, traffic: Traffic, timed: int) -> list[Deviatio
     if timed and traffic.scenario not in benchmark.scenarios:
         barred.append(f"scenario: MLPerf has no {traffic.scenario} for {settings.workload}")
     official_bound = BENCHMARKS[settings.workload].profile.latency_bound_s
-    if traffic.latency_bound_s and official_bound and traffic.latency_bound_s != official_bound:
+    if traffic.scenario == "server" and official_bound and traffic.latency_bound_s != official_bound:
         barred.append(f"latency bound: {traffic.latency_bound_s:g} s, not {official_bound:g}")
     return [Deviation(text=text) for text in barred] + [Deviation(text=text, closed=True) for text in allowed]
 

@@ -51,6 +51,7 @@ class Output:
     tokens: int | None = None
     stages_s: dict[str, float] = field(default_factory=dict)  # this sample's share of its batch's time
     work: Work = field(default_factory=Work)
+    cut_off: bool = False  # by the limit on tokens
     pending: "Callable[[], Output] | None" = None  # converts a user's output, once the clock has stopped
 
     def resolved(self) -> "Output":

@@ -20,6 +20,7 @@ from genbench.errors import BrokenOutput, GenbenchError, InputError
 from genbench.measurements import Measurements
 from genbench.mlperf.audit import speed
 from genbench.records import Finished, Record, Scores
+from genbench.report import format_1
 from genbench.result import Result
 from genbench.store import SIGNATURES, RunFolder, outputs_digest, read_record, sign
 from genbench.tasks.base import Task
@@ -35,13 +36,14 @@ SUMMARY_KEYS = {
     "Mean latency (ns)": "result_mean_latency_ns",
     "Early stopping 90.0th percentile estimate": "early_stopping_latency_ss",
     "Early stopping 99.0th percentile estimate": "early_stopping_latency_ms",
-    **{f"{p}.00 percentile latency (ns)": f"result_{p}.00_percentile_latency_ns" for p in (50, 90, 99)},
-}
-# The parts of result.json that a later release may put otherwise.
-WORDING: dict[str, Any] = {
-    **dict.fromkeys(("format_version", "reasons", "warnings"), True),
-    "checks": {"__all__": {"detail"}},
-    "accuracy": {"note"},
+    "Min latency (ns)": "result_min_latency_ns",
+    "Max latency (ns)": "result_max_latency_ns",
+    "QPS w/ loadgen overhead": "result_qps_with_loadgen_overhead",
+    "QPS w/o loadgen overhead": "result_qps_without_loadgen_overhead",
+    **{
+        f"{share} percentile latency (ns)": f"result_{share}_percentile_latency_ns"
+        for share in ("50.00", "90.00", "95.00", "97.00", "99.00", "99.90")
+    },
 }
 
 
@@ -109,13 +111,19 @@ def _outputs(folder: RunFolder) -> Iterator[str]:
             elif not line.problem and not _holds_raw(tasks.create(folder.run.settings), path, line):
                 yield f"{name} does not hold what the system returned for sample {index}."
             advance(1)
-    for index in folder.run.fidelity:
-        if (
-            index in kept
-            and folder.raw(index).exists()
-            and _array_sha256(folder.raw(index)) != kept[index].raw_sha256
-        ):
-            yield f"raw/{folder.raw(index).name} does not hold the pixels of sample {index}."
+    for index in folder.run.fidelity if not folder.run.settings.endpoint else ():
+        if index in kept and _array_sha256(raw := folder.raw(index)) != kept[index].raw_sha256:
+            fault = "does not hold" if raw.exists() else "is missing, and should hold"
+            yield f"raw/{raw.name} {fault} the pixels of sample {index}."
+    # A kill may have come between writing an output and noting it.
+    unfinished = not derive.outputs_are_made(folder, folder.history())
+    known = {line.file for line in kept.values()}
+    known |= {
+        f"{index:05}{tasks.create(folder.run.settings).suffix}" for index in folder.samples if unfinished
+    }
+    for path in sorted(folder.outputs.glob("[!.]*")):
+        if path.name not in known:
+            yield f"outputs/{path.name} is not one of the run's outputs."
 
 
 def _holds_raw(task: Task, path: Path, line: Finished) -> bool:
@@ -153,6 +161,8 @@ def _timings(folder: RunFolder) -> Iterator[str]:
         yield f"samples.jsonl has {len(timed)} timed lines, and the run timed {len(signatures)} samples."
     if digest(logs / loadgen_log.DETAIL) != history.timings[-1].loadgen_sha256:
         yield f"loadgen/performance/{loadgen_log.DETAIL} is not the log that the run wrote."
+    if history.timings[-1].summary_sha256 not in (None, digest(logs / loadgen_log.SUMMARY)):
+        yield f"loadgen/performance/{loadgen_log.SUMMARY} is not the summary that the run wrote."
     log = loadgen_log.read(logs)
     yield from _clocks(folder, timed, log)
     yield from _summary(logs, log)
@@ -175,7 +185,7 @@ def _summary(logs: Path, log: dict[str, Any]) -> Iterator[str]:
         label, _, value = (part.strip(" *") for part in text.partition(":"))
         key = SUMMARY_KEYS.get(label, "")
         if "result_mean_query_latency_ns" in log:  # MultiStream's summary is by query
-            key = key.replace("mean_", "mean_query_").replace("percentile_", "percentile_per_query_")
+            key = re.sub("(mean|min|max)_", r"\1_query_", key).replace("percentile_", "percentile_per_query_")
         if (expected := log.get(key)) is None:
             continue
         # The summary rounds a rate, some to two decimals.
@@ -193,6 +203,7 @@ def _responses(folder: RunFolder) -> Iterator[str]:
     if (
         not lines
         or loads != 1
+        or folder.logs("accuracy-superseded-1").exists()
         or derive.problems(folder)
         or not derive.outputs_are_made(folder, folder.history())
     ):
@@ -213,16 +224,20 @@ def _scores(folder: RunFolder) -> Iterator[str]:
     )
     if scores.inputs != run.inputs.digest or not current:
         yield "scores.json was made from other inputs or outputs than this run's."
-    if scores.samples != sorted(run.scored or run.timed):
+    if (run.baseline or run.shipped_baseline) and not scores.baseline and not scores.origin:
+        yield "scores.json has lost the baseline that the run was given."
+    if scores.samples != sorted(run.scored or run.timed) and not scores.early:
         yield "scores.json covers other samples than the run set out to score."
-    if scores.tallies and current:
-        yield from _tallies(folder, scores)
+    mismatches = list(_tallies(folder, scores)) if scores.tallies and current else []
+    yield from mismatches or ["scores.json is not as genbench wrote it."] * folder.scores_were_edited()
 
 
 def _tallies(folder: RunFolder, scores: Scores) -> Iterator[str]:
     """Have each checker summarise its cached measurements again. No output is measured."""
     run, kept = folder.run, folder.kept()
-    chosen = {name: scores.judges[name] for name in ("variant", "scorer") if name in scores.judges}
+    chosen: dict[str, str] = {
+        name: scores.judges[name] for name in ("variant", "scorer") if name in scores.judges
+    }
     names = [name for name in scores.tallies if not metrics.find(name).needs_reference]
     samples = [folder.samples[index] for index in scores.samples]
     for checker in metrics.checkers(names, run.settings.generation, run.judging.model_copy(update=chosen)):
@@ -262,14 +277,15 @@ def _audits(folder: RunFolder) -> Iterator[str]:
 
 
 def _result(folder: RunFolder) -> Iterator[str]:
-    stated, found = read_record(folder.path / "result.json", Result), derive.result(folder)
-    # A run that was killed has the result.json of its start.
-    fields = {"verdict"} if "incomplete" in (stated.verdict, found.verdict) else None
-    left_out = None if stated.format_version == found.format_version else WORDING
-    dumps = (one.model_dump(mode="json", include=fields, exclude=left_out) for one in (stated, found))
-    for name, old, new in _differences("", *dumps):
-        if left_out and "vbench_mean" in (name.rpartition(".")[2], new):  # format 1 did not report it
-            continue
+    path, history = folder.path / "result.json", folder.history()
+    if set(folder.digest_of("result.json")) & set(history.interim_sha256):
+        return  # the process was killed, and this is the result that it wrote at its start
+    stated, recomputed = read_record(path, Result), derive.result(folder)
+    if stated.format_version == 1:
+        fields = format_1.comparable(folder, stated, recomputed)
+    else:
+        fields = (stated.model_dump(mode="json"), recomputed.model_dump(mode="json"))
+    for name, old, new in _differences("", *fields):
         yield f"result.json has {name} {json.dumps(old)}, but the records give {json.dumps(new)}."
 
 

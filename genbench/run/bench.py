@@ -1,16 +1,18 @@
 """A loaded, warm system, and the LoadGen tests that can be run on it."""
 
 import logging
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 from pathlib import Path
 
 from genbench import progress, systems
 from genbench.drivers.loadgen import Completed, Sink, drive
 from genbench.drivers.settings import Test, expected_samples
+from genbench.inputs.audio import SAMPLE_RATE_HZ
 from genbench.mlperf.benchmarks import BENCHMARKS
 from genbench.models.base import Family, Output, Request
 from genbench.records import Sample, Startup, Traffic
@@ -22,6 +24,7 @@ WARM_UP_TIMEOUT_S = 6 * 3600  # nothing is known yet of how long a sample takes
 MIN_TIMEOUT_S = 600
 TIMEOUT_WARM_UPS = 10
 CALIBRATION_S = 10
+BRIEF_S = 30
 
 
 @dataclass
@@ -65,24 +68,32 @@ class Bench:
         self.loadgen_name = BENCHMARKS[family.settings.workload].name
         self._spares = 0
 
-    def _spare_outputs(self, samples: Sequence[Sample], count: int) -> list[Output]:
+    def _spare_outputs(self, samples: Sequence[Sample], count: int, brief: bool = False) -> list[Output]:
         """With prompts that are not in the set, so that a server's cache learns nothing from them."""
-        spares = []
+        spares, requests = [], {}
         for sample in islice(cycle(reversed(samples)), count):
             self._spares += 1
-            spares.append(
-                sample.model_copy(update={"index": -self._spares, "text": f"{self._spares}. {sample.text}"})
+            spare = sample.model_copy(
+                update={"index": -self._spares, "text": f"{self._spares}. {sample.text}"}
             )
-        return complete(self.system, [self.family.request(sample) for sample in spares], self.timeout_s)
+            if sample.index not in requests:  # each clip is in memory once, however often it is sent
+                request = self.family.request(spare)
+                first = tuple(window[: BRIEF_S * SAMPLE_RATE_HZ].copy() for window in request.audio[:1])
+                requests[sample.index] = replace(request, audio=first) if brief else request
+            spares.append(replace(requests[sample.index], sample=spare))
+        return complete(self.system, spares, self.timeout_s)
 
     def warm_up(self, samples: Sequence[Sample]) -> None:
-        """One full batch on every replica."""
+        """One full batch on every replica. Of a long clip, the first 30 s use the same kernels as all of it."""
         with progress.task("Warming up"):
             began = time.perf_counter()
-            outputs = self._spare_outputs(samples, self.system.capacity)
+            outputs = self._spare_outputs(samples, self.system.capacity, brief=True)
             self.warm_up_s = time.perf_counter() - began
         self.counts_tokens = all(output.tokens for output in outputs)
-        self.timeout_s = self.chosen_timeout_s or max(MIN_TIMEOUT_S, TIMEOUT_WARM_UPS * self.warm_up_s)
+        windows = max(math.ceil((sample.seconds or 1) / BRIEF_S) for sample in samples)
+        self.timeout_s = self.chosen_timeout_s or max(
+            MIN_TIMEOUT_S, TIMEOUT_WARM_UPS * self.warm_up_s * windows
+        )
 
     def calibrate(self, samples: Sequence[Sample], at_once: int) -> float:
         """Samples per second, roughly, when they arrive `at_once` at a time."""

@@ -36,14 +36,14 @@ def raw_pixels(folder: RunFolder, line: Finished) -> np.ndarray | None:
 
 def measure(folder: RunFolder, lines: dict[int, Finished]) -> dict[int, float]:
     run, profile = folder.run, folder.run.profile
-    if not run.fidelity:
+    if not (indices := [index for index in run.fidelity if index in lines]):
         return {}
     own = {key: getattr(profile, key) for key in ("model", "revision", "generation", "latent")}
     stock = models.create(run.settings.model_copy(update=own | {"dtype": "fp32"}))
     found = {}
-    with progress.task("Comparing with the stock pipeline", len(run.fidelity)) as advance:
-        references = stock.stock([folder.samples[index] for index in run.fidelity])
-        for index, reference in zip(run.fidelity, references, strict=True):
+    with progress.task("Comparing with the stock pipeline", len(indices)) as advance:
+        references = stock.stock([folder.samples[index] for index in indices])
+        for index, reference in zip(indices, references, strict=True):
             if (pixels := raw_pixels(folder, lines[index])) is None:
                 found[index] = 0.0
             elif run.settings.endpoint:

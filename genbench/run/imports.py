@@ -7,6 +7,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +19,8 @@ from genbench.mlperf.benchmarks import BENCHMARKS
 from genbench.names import TaskName
 from genbench.options import Options
 from genbench.records import Deviation, Finished, Run, Sample, Settings, Traffic
-from genbench.run import fit, plan, resolve, selection
+from genbench.run import baselines, fit, gating, model_choice, plan, resolve, selection
+from genbench.run.writer import content_digest
 from genbench.store import RunFolder, write_whole
 from genbench.tasks.base import Task
 
@@ -36,20 +38,25 @@ def prepare(
     path = plan.new_folder(options, f"{name}-scored")
     here = machine.describe()
     settings = resolve.settings(profile, options, machine.choose_device(options.device, here))
-    family = plan.create_family(settings, profile)
-    inputs_source, pack = plan.input_source(profile, options)
-    found = family.task.inputs(inputs_source, pack)
-    inputs = selection.describe(found, inputs_source, pack)
+    family = model_choice.create_family(settings, profile)
+    found, inputs = selection.load(family.task, profile, options, settings.seed)
     scored = selection.first(selection.order(found.samples), options.samples)
     files = match(source, found.samples, (family.task.suffix, *family.task.other_suffixes))
     settings = _as_found(settings, [files[index][0] for index in scored if index in files])
-    family = plan.create_family(settings, profile)
+    family = model_choice.create_family(settings, profile)
     samples = [found.samples[index] for index in sorted(scored)]
-    judging = resolve.judging(profile, options)
+    judging = resolve.judging(profile, options, inputs)
     checkers = family.task.checkers(judging)
     # Outputs of another size or rate cannot be the profile's model's, so its targets do not judge them.
     own = options.model in (None, profile.model) and settings.generation == profile.generation
-    baseline = selection.baseline(options.baseline, profile if own else None, inputs, checkers)
+    shipped = baselines.shipped(profile, inputs, checkers) if own else None
+    baseline, origin = (
+        baselines.named(options.baseline, name, inputs, checkers, None) if options.baseline else (None, None)
+    )
+    limits = gating.limits(profile, replace(options, mode="accuracy"))
+    gating.check_tolerances(
+        limits.tolerances, (*family.task.default_metrics, *judging.metrics), bool(baseline or shipped)
+    )
     fit.check_disks(
         [(path, sum(paths[0].stat().st_size for paths in files.values()), "name another --output")]
     )
@@ -72,13 +79,17 @@ def prepare(
             Deviation(text="outputs: made by another tool, with a model and settings that cannot be checked"),
             *deviations.of_task(settings, is_reference, inputs, judging, samples),
         ],
-        target=profile.target if own and selection.are_own(profile, inputs) else {},
+        target=gating.target(profile) if own and selection.are_own(profile, inputs) else {},
         fidelity=[],
         inputs=inputs,
         timed=[],
         scored=scored,
         samples=samples,
         baseline=baseline,
+        origin=origin,
+        shipped_baseline=shipped,
+        gate=limits,
+        labels=options.label or {},
     )
     return plan.Plan(run, family, path), files
 
@@ -136,32 +147,26 @@ def _as_found(settings: Settings, paths: Sequence[Path]) -> Settings:
 
 def copy_in(folder: RunFolder, task: Task, files: dict[int, list[Path]]) -> None:
     folder.outputs.mkdir(exist_ok=True)
-    seen: dict[str, Sample] = {}
     with progress.task("Checking the outputs", len(folder.samples)) as advance:
         for index, sample in folder.samples.items():
             paths = files.get(index, [])
-            problem: str | None
             if len(paths) != 1:
                 problem = f"has two outputs, {paths[0].name} and {paths[1].name}" if paths else "is missing"
                 folder.finished.append(Finished(index=index, problem=problem))
             else:
                 target = folder.outputs / f"{index:05}{paths[0].suffix.lower()}"
                 write_whole(target, partial(shutil.copyfile, paths[0]))
-                sha256 = digest(target)
-                problem = _problem(task, sample, paths[0], seen.setdefault(sha256, sample))
-                folder.finished.append(
-                    Finished(index=index, file=target.name, sha256=sha256, problem=problem)
-                )
+                line = Finished(index=index, file=target.name, sha256=digest(target))
+                folder.finished.append(line.model_copy(update=_inspected(task, sample, paths[0])))
             advance(1)
 
 
-def _problem(task: Task, sample: Sample, path: Path, twin: Sample) -> str | None:
+def _inspected(task: Task, sample: Sample, path: Path) -> dict[str, object]:
+    """The fields of the journal's line that only decoding the file can give."""
     try:
-        if flaw := task.inspect(sample, task.read(path)):
-            return f"({path.name}) {flaw}"
+        data = task.read(path)
     except BrokenOutput as error:
-        return f"is unusable: {error}"
-    # Prompts that differ only in case or spacing are one prompt to a tokenizer; two clips may sound alike.
-    if not sample.audio and len({"".join((one.text or "").lower().split()) for one in (sample, twin)}) > 1:
-        return f"({path.name}) is a duplicate of sample {twin.index}'s output"
-    return None
+        return {"problem": f"is unusable: {error}"}
+    if flaw := task.inspect(sample, data):
+        return {"problem": f"({path.name}) {flaw}"}
+    return {"decoded_sha256": content_digest(data), "loop": task.loop(data)}

@@ -4,42 +4,112 @@ import errno
 import logging
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from genbench import derive, loadgen_log, machine, progress
+from genbench import assets, derive, loadgen_log, machine, progress
 from genbench.assets import digest
-from genbench.errors import EngineError, GenbenchError, Interrupted, first_line
+from genbench.errors import EngineError, GenbenchError, InputError, Interrupted, first_line
 from genbench.models.base import Family
-from genbench.records import Attempt, Sample, Timing
+from genbench.records import Attempt, Finished, Sample, Timing
 from genbench.run import bench as benches
 from genbench.run import fidelity, rates, scoring
 from genbench.run.bench import Bench
 from genbench.run.plan import now
 from genbench.run.writer import TooManyBroken, Writer
-from genbench.store import SIGNATURES, RunFolder, sign, write_whole
+from genbench.store import SIGNATURES, RunFolder, content_sha256, sign, write_whole
 
 log = logging.getLogger(__name__)
 
+EARLY_LOOKS = (16, 48)  # outputs
 RETRIES = 3  # of a timing that went wrong only for the rate that LoadGen was given
 
 
-def execute(folder: RunFolder, family: Family, timeout_s: float | None) -> None:
+def execute(folder: RunFolder, family: Family, timeout_s: float | None, fail_fast: bool = False) -> None:
     run = folder.run
-    timing_needed = bool(run.timed) and not derive.timing_is_complete(folder, folder.history())
-    if not run.imported and not derive.problems(folder) and (timing_needed or _lacking(folder)):
-        with suppress(TooManyBroken), benches.started(family, timeout_s) as bench:
+    _forget_stale_scores(folder)
+    if fail_fast and _fails_early(folder, family, timeout_s):
+        return
+    if not run.imported:
+        _generate(
+            folder, family, timeout_s, run.scored or ([] if run.traffic.rules == "mlperf" else run.timed)
+        )
+    if run.scored and not run.score_later and not derive.problems(folder) and not folder.scores():
+        _score(folder, family)
+
+
+def _forget_stale_scores(folder: RunFolder) -> None:
+    """Those of a first look, and those that only say which outputs were damaged. The measurements stay."""
+    if (scores := folder.scores()) and (scores.early or (scores.problems and not folder.run.imported)):
+        (folder.path / "scores.json").unlink()
+
+
+def _generate(
+    folder: RunFolder, family: Family, timeout_s: float | None, wanted: Sequence[int], timing: bool = True
+) -> None:
+    """Load the model if need be, finish the timing, and make those of the wanted outputs that are still lacking."""
+    timing = timing and bool(folder.run.timed) and not derive.timing_is_complete(folder, folder.history())
+    if derive.problems(folder) or not (timing or _lacking(folder, wanted)):
+        return
+    with suppress(TooManyBroken), benches.started(family, timeout_s) as bench:
+        try:
             _amend(folder, "attempts", startup=bench.startup)
             bench.warm_up(list(folder.samples.values()))
             _amend(folder, "attempts", warm_up_s=bench.warm_up_s)
-            if timing_needed:
+            if timing:
                 _time(folder, bench)
             if not derive.problems(folder):
-                _make_the_rest(folder, bench)
-    if run.scored and not run.score_later and not derive.problems(folder) and not _scored(folder):
-        scoring.score(folder, family.task, run.judging, run.baseline, scoring_devices(run.settings.device))
+                _make(folder, bench, _lacking(folder, wanted))
+        except InputError:
+            _check_inputs(folder)  # one that was replaced may not even decode
+            raise
+        _check_inputs(folder)
+
+
+def _score(folder: RunFolder, family: Family, early: Sequence[int] = ()) -> None:
+    run = folder.run
+    scoring.score(folder, family.task, scoring.Terms.of(run), scoring_devices(run.settings.device), early)
+
+
+def _fails_early(folder: RunFolder, family: Family, timeout_s: float | None) -> bool:
+    """Score ever more outputs, with the model unloaded: twice before the timing, and once after it."""
+    run, timed = folder.run, set(folder.run.timed)
+    if not run.scored or run.score_later or run.traffic.rules == "mlperf" or folder.scores():
+        return False
+    # First those that will not be timed: they are needed anyway, and a server's cache may keep what it has made.
+    pool = [index for index in run.scored if index not in timed] + (
+        [] if run.settings.endpoint else run.timed
+    )
+    looks = [(pool[:count], False) for count in EARLY_LOOKS if count <= min(len(pool), len(run.scored) / 2)]
+    if timed and len(timed) <= len(run.scored) / 2:
+        looks.append((run.timed, True))
+    for wanted, timing in looks:
+        _generate(folder, family, timeout_s, wanted, timing)
+        if not derive.problems(folder):
+            _score(folder, family, [index for index in folder.kept() if index in set(run.scored)])
+        if derive.result(folder).verdict == "fail":
+            log.info("Stopping early, as the run has failed. `genbench resume` would finish it all the same.")
+            return True
+        _forget_stale_scores(folder)
+    return False
+
+
+def _check_inputs(folder: RunFolder) -> None:
+    """Fail the run if a file has changed since it was planned: its figures would be those of another input."""
+    changed = [
+        (sample.index, path)
+        for sample in folder.samples.values()
+        for path, sha256 in zip(sample.files, sample.sha256, strict=False)
+        if not Path(path).is_file() or assets.remembered_sha256(Path(path)) != sha256
+    ]
+    for index, path in changed:
+        folder.finished.append(
+            Finished(index=index, problem=f"is of {path}, which was changed during the run")
+        )
+    if changed:
+        raise TooManyBroken
 
 
 def scoring_devices(device: str) -> list[str]:
@@ -48,15 +118,9 @@ def scoring_devices(device: str) -> list[str]:
     return present if present[:1] == [device] else [device]
 
 
-def _scored(folder: RunFolder) -> bool:
-    scores = folder.scores()
-    return scores is not None and not scores.problems
-
-
-def _lacking(folder: RunFolder) -> list[int]:
-    """The samples whose output was never made, or is no longer as it was made."""
+def _lacking(folder: RunFolder, wanted: Sequence[int]) -> list[int]:
+    """Those whose output was never made, or is no longer as it was made."""
     run, kept = folder.run, folder.kept()
-    wanted = run.scored or ([] if run.traffic.rules == "mlperf" else run.timed)
     return [
         index
         for index in wanted
@@ -92,11 +156,12 @@ def _time_once(folder: RunFolder, bench: Bench, rate: float) -> None:
     timing = Timing(
         attempt=len(history.attempts) - 1, target_qps=rate if run.traffic.scenario == "server" else None
     )
-    folder.save("history.json", history.model_copy(update={"timings": [*history.timings, timing]}))
+    folder.amend_history(timings=[*history.timings, timing])
     logs = _fresh_logs(folder, "performance")
     began: list[float] = []
 
     def begin() -> None:
+        _check_inputs(folder)  # they have just been read
         began.append(time.time())
         bench.system.begin_timing()
 
@@ -119,6 +184,7 @@ def _time_once(folder: RunFolder, bench: Bench, rate: float) -> None:
         usage=usage,
         samples=writer.written,
         loadgen_sha256=digest(logs / loadgen_log.DETAIL),
+        summary_sha256=digest(logs / loadgen_log.SUMMARY),
     )
 
 
@@ -132,8 +198,8 @@ def _announce(timed: int, scored: int, rate: float) -> None:
     log.info("Under MLPerf's rules this will take about %s: %s.", total, ", and ".join(parts))
 
 
-def _make_the_rest(folder: RunFolder, bench: Bench) -> None:
-    if not (lacking := sorted(_lacking(folder))):
+def _make(folder: RunFolder, bench: Bench, indices: Sequence[int]) -> None:
+    if not (lacking := sorted(indices)):
         return
     traffic = folder.run.traffic
     if traffic.rules != "mlperf" and traffic.scenario != "single-stream":
@@ -157,19 +223,24 @@ def _fresh_logs(folder: RunFolder, name: str) -> Path:
 
 def _amend(folder: RunFolder, part: str, **fields: Any) -> None:
     """Add to the history's last attempt or timing."""
-    history = folder.history()
-    *earlier, last = getattr(history, part)
-    folder.save("history.json", history.model_copy(update={part: [*earlier, last.model_copy(update=fields)]}))
+    *earlier, last = getattr(folder.history(), part)
+    folder.amend_history(**{part: [*earlier, last.model_copy(update=fields)]})
+
+
+def _begin_attempt(folder: RunFolder) -> None:
+    """Write a result now, so that a kill leaves a verdict too, and note that it may fall behind the records."""
+    before = folder.digest_of("result.json")
+    folder.amend_history(attempts=[*folder.history().attempts, Attempt(started=now())], interim_sha256=before)
+    result = derive.result(folder)
+    folder.amend_history(interim_sha256=[*before, content_sha256(result.model_dump_json())])
+    folder.save("result.json", result)
 
 
 def attempt(folder: RunFolder, work: Callable[[], None], shield: Callable[[], None]) -> int | None:
     """Do some work on a locked folder. What stops it is recorded as the reason, and its exit code returned."""
     try:
         try:
-            history = folder.history()
-            attempts = [*history.attempts, Attempt(started=now())]
-            folder.save("history.json", history.model_copy(update={"attempts": attempts}))
-            folder.save("result.json", derive.result(folder))  # so that a kill leaves a verdict too
+            _begin_attempt(folder)
             folder.hold_reserve()
             work()
         finally:

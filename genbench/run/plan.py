@@ -1,23 +1,26 @@
 """From options to a run record. All that the run will need at its end is fetched and checked first."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from genbench import assets, machine, models, store
+from genbench import gate, machine, quality, store, tasks
 from genbench.errors import InputError
+from genbench.metrics.base import Checker
 from genbench.mlperf import deviations
 from genbench.mlperf.benchmarks import BENCHMARKS
-from genbench.models import files, user
 from genbench.models.base import Family
 from genbench.models.user import UserCode
-from genbench.names import BUILT_IN_ENGINES, TaskName
+from genbench.names import TaskName
 from genbench.options import Options
-from genbench.records import Machine, Profile, Run, Sample, Scores, Settings, Traffic
-from genbench.run import fit, remote, resolve, selection
+from genbench.records import Machine, Profile, Run, Sample, Scores, Traffic
+from genbench.run import baselines, fit, gating, model_choice, remote, resolve, selection
 
 log = logging.getLogger(__name__)
+
+create_family = model_choice.create_family
 
 FIDELITY_SAMPLES = 4
 AUDIO_BYTES_PER_S = 64_000  # as float32
@@ -39,91 +42,43 @@ def new_folder(options: Options, name: str) -> Path:
     return path
 
 
-def create_family(settings: Settings, profile: Profile, code: UserCode | None = None) -> Family:
-    family = models.create(settings, code)
-    for name in (*family.task.required, *family.required):
-        if getattr(settings.generation, name) is None:
-            raise InputError(
-                f'The profile {profile.name} must set generation.{name}, or start from base = "mini".'
-            )
-    return family
-
-
-def input_source(profile: Profile, options: Options) -> tuple[str, bool]:
-    return options.prompts or options.dataset or profile.inputs, options.pack
-
-
-def user_code(options: Options) -> UserCode | None:
-    """Import the engine that the user has named, unless it is one of genbench's."""
-    return None if options.engine in BUILT_IN_ENGINES else user.from_name(options.engine)
-
-
 def make(name: TaskName, options: Options, command: str, code: UserCode | None = None) -> Plan:
     """`code` is the engine where it was given as a function, and not by its name."""
     resolve.check_options(name, options)
-    code = code or user_code(options)
-    here = machine.describe()
+    code, here = code or model_choice.user_code(options), machine.describe()
     device = machine.choose_device(options.device, here)
-    local, seeded = not options.endpoint, options.random_weights
-    loads = local and not code  # whether genbench itself loads the weights
-    profile = (
-        fit.choose_profile(name, options.profile, here, device)
-        if local
-        else remote.choose_profile(name, options)
-    )
+    profile = model_choice.choose_profile(name, options, here, device)
     path = new_folder(options, f"{name}-{profile.name}")
     traffic, wanted = resolve.traffic(profile, options), resolve.settings(profile, options, device)
-    judging = resolve.judging(profile, options)
-    server = None if local else remote.examine(wanted, profile, traffic, options)
-    wanted = server.settings if server else wanted
-    named_model = wanted.model not in (profile.model, None)
-    settings = wanted
-    if loads and not named_model:
-        settings = resolve.fitted(wanted, profile.needs, f"The {profile.name} profile", options, here)
-    family = create_family(settings, profile, code)
-    settings = family.settings
-
-    if local:
-        machine.check_processes(device, settings.workers * settings.ranks)
-        family.check()
-    source, pack = input_source(profile, options)
-    found = family.task.inputs(source, pack)
-    inputs = selection.describe(found, source, pack)
-    checkers = family.task.checkers(judging)
-    records = dict(found.assets)
-    same_architecture = not named_model
-    own_model = not named_model and not seeded
-    if loads and named_model:  # only its files can say how large it is, and whether it is the profile's own
-        needs = profile.needs.model_copy(update={"parameters": family.model.parameters()})
-        settings = resolve.fitted(wanted, needs, str(wanted.model), options, here)
-        family = create_family(settings, profile)
-        same_architecture = _alike(needs.parameters, profile.needs.parameters)
-        own_model = same_architecture and profile.model is not None and Path(str(wanted.model)).is_dir()
+    limits = gating.limits(profile, options)
+    given, inputs = selection.load(tasks.create(wanted), profile, options, wanted.seed)
+    wanted, judging = resolve.for_inputs(wanted, inputs, options), resolve.judging(profile, options, inputs)
+    checkers = tasks.create(wanted).checkers(judging)
+    baseline = origin = None
+    if options.baseline:
+        paced = None if limits.max_slowdown is None else traffic
+        baseline, origin = baselines.named(options.baseline, name, inputs, checkers, paced)
+    server = remote.examine(wanted, profile, traffic, options) if options.endpoint else None
+    choice = model_choice.choose(server.settings if server else wanted, profile, options, here, code)
+    family, settings = choice.family, choice.family.settings
 
     # A user's engine cannot be the random-weight model that a shipped baseline was made with.
-    shipped = own_model and not (code and profile.model is None)
-    baseline = selection.baseline(options.baseline, profile if shipped else None, inputs, checkers)
-    target = profile.target if own_model and selection.are_own(profile, inputs) else {}
-    order = selection.order(found.samples)
-    timed, scored = _counts(order, profile, options, traffic, bool(target), baseline)
-    samples = [found.samples[index] for index in sorted({*timed, *scored})]
-    _announce(profile, settings, traffic, here, timed, scored, inputs.name, path)
-
-    _check_room(family, profile, here, samples, timed, path)
-    if scored and not options.score_later:
-        for checker in checkers:
-            records |= checker.prepare([found.samples[index] for index in scored])
-    warnings = list(server.warnings) if server else []
-    if local:
-        records |= family.prepare()
-        warnings = family.remarks(samples)
-    if named_model and target:
-        warnings.append(f"{wanted.model} has the size of {profile.model}, and is taken to be a copy of it.")
-    for warning in warnings:
-        log.warning("%s", warning)
-
-    mlperf_model = own_model and profile.model == BENCHMARKS[name].profile.model
-    faithful = profile.fidelity_db is not None and same_architecture and not seeded and not code
+    as_shipped = choice.own_model and not (code and profile.model is None)
+    shipped = baselines.shipped(profile, inputs, checkers) if as_shipped else None
+    earlier = [one for one in (baseline, shipped) if one]
+    gating.check_tolerances(
+        limits.tolerances, (*family.task.default_metrics, *judging.metrics), bool(earlier)
+    )
+    target = gating.target(profile) if choice.own_model and selection.are_own(profile, inputs) else {}
+    timed, scored = _counts(selection.order(given.samples), profile, options, traffic, bool(target), earlier)
+    samples = [selection.with_digests(given.samples[index]) for index in sorted({*timed, *scored})]
+    mlperf_model = choice.own_model and profile.model == BENCHMARKS[name].profile.model
+    faithful = (
+        profile.fidelity_db is not None
+        and choice.same_architecture
+        and not options.random_weights
+        and not code
+    )
     run = Run(
         created=now(),
         command=command,
@@ -131,16 +86,16 @@ def make(name: TaskName, options: Options, command: str, code: UserCode | None =
         settings=settings,
         traffic=traffic,
         judging=judging,
-        seeded=seeded,
+        seeded=options.random_weights,
         mlperf_model=mlperf_model,
         score_later=options.score_later,
         machine=here,
         system=server.system if server else None,
-        assets=records,
+        assets=given.assets,
         deviations=deviations.of_task(settings, mlperf_model, inputs, judging, samples)
         + (server.deviations if server else [])
         + deviations.of_method(settings, traffic, len(timed)),
-        warnings=warnings,
+        warnings=[*getattr(given, "warnings", ()), *(server.warnings if server else ()), *choice.warnings],
         target=target,
         fidelity=(scored or timed)[:FIDELITY_SAMPLES] if faithful else [],
         inputs=inputs,
@@ -148,35 +103,32 @@ def make(name: TaskName, options: Options, command: str, code: UserCode | None =
         scored=scored,
         samples=samples,
         baseline=baseline,
+        origin=origin,
+        shipped_baseline=shipped,
+        gate=limits,
+        labels=options.label or {},
+        declared=list(options.declare or ()),
     )
-    return Plan(run, family, path)
+    if options.require_pass and (reason := gating.why_no_pass(run)):
+        raise InputError(f"--require-pass was given, but this run could not pass. {reason}")
+    _announce(run, path)
+    _check_room(family, profile, here, samples, timed, path)
+    return Plan(_fetched(run, family, checkers), family, path)
 
 
-def for_serving(name: TaskName, options: Options) -> Family:
-    """A family that is ready to load on this machine, for inputs that are not known yet."""
-    resolve.check_options(name, options)
-    here = machine.describe()
-    device = machine.choose_device(options.device, here)
-    profile = fit.choose_profile(name, options.profile, here, device)
-    wanted, needs = resolve.settings(profile, options, device), profile.needs
-    (family := create_family(wanted, profile, user_code(options))).check()
-    if wanted.user_engine:
-        return family
-    subject = f"The {profile.name} profile"
-    if wanted.model != profile.model:
-        subject, needs = (
-            str(wanted.model),
-            needs.model_copy(update={"parameters": family.model.parameters()}),
-        )
-    family = create_family(resolve.fitted(wanted, needs, subject, options, here), profile)
-    fit.check_disks([room_for_model(family, profile)])
-    family.prepare()
-    return family
-
-
-def _alike(found: dict[str, int], expected: dict[str, int]) -> bool:
-    """Files may hold a few values that are not parameters, such as position tables."""
-    return abs(sum(found.values()) / sum(expected.values()) - 1) < 0.02
+def _fetched(run: Run, family: Family, checkers: Sequence[Checker]) -> Run:
+    """Fetch the scoring models and the model, and add their hashes and the last warnings to the record."""
+    records, scored = dict(run.assets), set(run.scored)
+    if scored and not run.score_later:
+        for checker in checkers:
+            records |= checker.prepare([sample for sample in run.samples if sample.index in scored])
+    warnings = [*run.warnings, *filter(None, [gating.nothing_to_score(run)])]
+    if not run.settings.endpoint:
+        records |= family.prepare()
+        warnings += family.remarks(run.samples)
+    for warning in warnings:
+        log.warning("%s", warning)
+    return run.model_copy(update={"assets": records, "warnings": warnings})
 
 
 def _counts(
@@ -185,7 +137,7 @@ def _counts(
     options: Options,
     traffic: Traffic,
     target: bool,
-    baseline: Scores | None,
+    earlier: Sequence[Scores],
 ) -> tuple[list[int], list[int]]:
     """The samples to time and those to score."""
     chosen = selection.first(order, options.samples)
@@ -202,20 +154,13 @@ def _counts(
     timed = order[:count]
     if options.mode == "performance" or options.random_weights:
         return timed, []
-    wanted = set(order) if target else {*timed, *(baseline.samples if baseline else ())}
+    wanted = set(order) if target else {*timed, *(index for one in earlier for index in one.samples)}
     return timed, [index for index in order if index in wanted]
 
 
-def _announce(
-    profile: Profile,
-    settings: Settings,
-    traffic: Traffic,
-    here: Machine,
-    timed: list[int],
-    scored: list[int],
-    inputs: str,
-    path: Path,
-) -> None:
+def _announce(run: Run, path: Path) -> None:
+    profile, settings, traffic, here = run.profile, run.settings, run.traffic, run.machine
+    timed, scored, inputs = run.timed, run.scored, run.inputs.name
     cards = {card.device: card.name for card in here.accelerators}
     used = settings.workers * settings.ranks if settings.device in cards else 0
     where = (
@@ -239,31 +184,22 @@ def _announce(
     log.info("  System   %s", where)
     log.info("  Samples  %s, %d scored, from %s", timing if timed else "none timed", len(scored), inputs)
     log.info("  Folder   %s", path)
+    if run.origin:
+        log.info("  Baseline %s", run.origin.folder)
+    if (
+        run.baseline
+        and (gap := gate.coverage_gap(scored, run.baseline.samples, quality.context(run, {})))
+        and scored
+    ):
+        log.info("  Note     The baseline can fail this run, but not pass it. %s", gap)
     if traffic.scenario == "single-stream" and 0 < len(timed) < 64 and not official:
         log.info("  Note     LoadGen's early-stopping p90, MLPerf's figure, needs 64 or more timed samples.")
-
-
-def room_for_model(family: Family, profile: Profile) -> tuple[Path, float, str]:
-    """Where its weights will go, the bytes that they will take, and what to do if there is no room."""
-    from huggingface_hub import constants
-
-    settings = family.settings
-    lacking = (
-        not settings.endpoint
-        and not settings.user_engine
-        and not files.is_present(settings, family.model_files())
-    )
-    if settings.model is None:
-        size = 2.0 * sum(profile.needs.parameters.values())
-        return assets.cache_dir(), lacking * size, "set GENBENCH_CACHE to another disk"
-    size = profile.needs.download_gb * fit.GB if settings.model == profile.model else 0
-    return Path(constants.HF_HUB_CACHE), lacking * size, "set HF_HOME to another disk"
 
 
 def _check_room(
     family: Family, profile: Profile, here: Machine, samples: list[Sample], timed: list[int], path: Path
 ) -> None:
-    outputs, model = len(samples) * family.task.output_bytes(), room_for_model(family, profile)
+    outputs, model = len(samples) * family.task.output_bytes(), model_choice.room_for_model(family, profile)
     more = f", and {fit.in_words(model[1])} for the model" if model[1] else ""
     log.info("  Disk     about %s for outputs%s", fit.in_words(outputs), more)
     fit.check_disks([model, (path, outputs, "name another --output")])

@@ -6,7 +6,7 @@ from genbench import machine
 from genbench.names import TaskName
 from genbench.options import Options
 from genbench.records import AssetRecord
-from genbench.run import fit, plan, resolve
+from genbench.run import fit, model_choice, resolve, selection
 
 
 def fetch(name: TaskName, options: Options) -> dict[str, AssetRecord]:
@@ -15,10 +15,10 @@ def fetch(name: TaskName, options: Options) -> dict[str, AssetRecord]:
     profile = fit.choose_profile(name, options.profile, here, device)
     # What is fetched is often for another machine, so the dtype is an accelerator's whatever this one has.
     settings = resolve.settings(profile, replace(options, dtype=options.dtype or profile.dtype), device)
-    family = plan.create_family(settings, profile)
-    fit.check_disks([plan.room_for_model(family, profile)])
-    found = family.task.inputs(*plan.input_source(profile, options))
+    family = model_choice.create_family(settings, profile)
+    fit.check_disks([model_choice.room_for_model(family, profile)])
+    found, inputs = selection.load(family.task, profile, options, settings.seed)
     records = dict(found.assets)
-    for checker in family.task.checkers(resolve.judging(profile, options)):
+    for checker in family.task.checkers(resolve.judging(profile, options, inputs)):
         records |= checker.prepare(found.samples)
     return records | family.prepare()

@@ -16,6 +16,8 @@ SERVER_BACK_OFF = 0.9  # when the timed pass misses at the rate that the search 
 def choose(folder: RunFolder, bench: Bench) -> float:
     traffic, samples = folder.run.traffic, list(folder.samples.values())
     if traffic.target_qps:
+        if (took := len(folder.run.timed) / traffic.target_qps) > 60:
+            log.info("At that rate, issuing the queries will take %s.", in_words(took))
         return traffic.target_qps
     if traffic.scenario != "server" and traffic.rules != "mlperf":
         return 1.0  # unused: every sample is issued once

@@ -1,13 +1,14 @@
 """Scores a run folder again, perhaps on another machine or with another scorer or baseline."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from genbench import derive, machine, options, tasks
 from genbench.errors import InputError
 from genbench.options import ScoringOptions
-from genbench.run import phases, resume, scoring, selection
+from genbench.run import baselines, gating, phases, resume, scoring
 from genbench.store import RunFolder
 
 
@@ -23,17 +24,30 @@ def prepare(folder: RunFolder, given: Mapping[str, Any]) -> Callable[[], None]:
     if not folder.kept():
         raise InputError(f"{folder.path} kept no outputs. Make a run with --mode accuracy, and score that.")
     asked = {name: value for name, value in chosen.values(ScoringOptions).items() if name in given}
-    judging, task = run.judging.model_copy(update=asked), tasks.create(run.settings)
-    checkers = task.checkers(judging)
+    terms, task = scoring.Terms.of(run), tasks.create(run.settings)
+    if (earlier := folder.scores()) and not folder.scores_were_edited():
+        terms = scoring.Terms(
+            run.judging, earlier.baseline or terms.baseline, earlier.origin or run.origin, earlier.tolerances
+        )
+    if not terms.baseline or (
+        baseline and not run.shipped_baseline
+    ):  # else it is scored as its baselines were
+        asked["own_transcripts"] = run.inputs.official is None
+    terms = replace(
+        terms, judging=run.judging.model_copy(update=asked), tolerances=chosen.tolerance or terms.tolerances
+    )
+    checkers = task.checkers(terms.judging)
     if baseline and baseline.resolve() == folder.path.resolve():
         raise InputError("A run cannot be its own baseline. Name another with --baseline.")
-    against = selection.baseline(baseline, None, run.inputs, checkers)
-    if against is None:
-        earlier = folder.scores()
-        against = (earlier.baseline if earlier else None) or run.baseline
-        if against and (reason := selection.difference(against, run.inputs, selection.identity(checkers))):
-            raise InputError(f"This run's baseline {reason}. Score the baseline likewise, and name it.")
+    if baseline:
+        paced = None if run.gate.max_slowdown is None else run.traffic
+        scores, origin = baselines.named(baseline, run.settings.workload, run.inputs, checkers, paced)
+        terms = replace(terms, baseline=scores or run.shipped_baseline, origin=origin)
+    elif terms.baseline and (reason := baselines.difference(terms.baseline, checkers)):
+        raise InputError(f"This run's baseline {reason}. Score the baseline likewise, and name it.")
+    has_baseline = bool(terms.baseline)
+    gating.check_tolerances(terms.tolerances, (*task.default_metrics, *run.judging.metrics), has_baseline)
     devices = phases.scoring_devices(machine.choose_device(device, machine.describe()))
     for checker in checkers:
         checker.prepare([folder.samples[index] for index in run.scored or run.timed])
-    return partial(scoring.score, folder, task, judging, against, devices[:1] if device else devices)
+    return partial(scoring.score, folder, task, terms, devices[:1] if device else devices)

@@ -1,14 +1,16 @@
 """The user's options, a profile and the machine, resolved into settings. Nothing is fetched here."""
 
+import re
 from pathlib import Path
 
-from genbench import metrics
+from genbench import metrics, quantities
 from genbench.errors import InputError
 from genbench.machine import check_processes
+from genbench.mlperf.benchmarks import BENCHMARKS
 from genbench.names import BUILT_IN_ENGINES, Scenario, TaskName
 from genbench.options import GenerationOptions, Options, ScoringOptions, SystemOptions, TrafficOptions
-from genbench.records import Judging, Machine, Needs, Profile, Settings, Traffic
-from genbench.run import fit
+from genbench.records import Inputs, Judging, Machine, Needs, Profile, Settings, Traffic
+from genbench.run import fit, gating
 from genbench.tasks import TASKS
 
 
@@ -21,23 +23,49 @@ def check_options(task: TaskName, options: Options) -> None:
     kind, random, ranks = scenario(task, options), options.random_weights, options.ranks
     fast, own = options.engine == "fast", options.engine not in BUILT_IN_ENGINES
     local = options.dtype or options.latent or random or options.engine != "reference"
+    paced = options.max_slowdown is not None
     conflicts = (
         (random and options.model, "--weights random builds the profile's architecture. Leave out --model."),
         (
             random and options.mode == "accuracy",
             "Random weights have no accuracy. Leave out --mode accuracy.",
         ),
-        (random and options.baseline, "Random weights have no quality to check. Leave out --baseline."),
         (
-            options.mode == "performance" and options.baseline,
-            "--mode performance scores nothing: drop --baseline.",
+            random and options.baseline and not paced,
+            "Random weights have no quality to check. Leave out --baseline.",
+        ),
+        (
+            options.mode == "performance" and options.baseline and not paced,
+            "--mode performance scores nothing: drop --baseline, or add --max-slowdown.",
         ),
         (
             options.rules == "mlperf" and options.samples,
             "--rules mlperf decides the counts. Leave out --samples.",
         ),
         (kind != "server" and options.target_qps, "--target-qps needs --scenario server."),
-        (kind != "server" and options.latency_bound, "--latency-bound needs --scenario server."),
+        (
+            kind == "offline" and options.latency_bound,
+            "Offline has no latency. --latency-bound needs another --scenario.",
+        ),
+        (paced and not options.baseline, "--max-slowdown needs --baseline, the run to compare with."),
+        (
+            options.mode == "accuracy" and (paced or options.max_memory),
+            "--mode accuracy times nothing. Leave out --max-slowdown and --max-memory.",
+        ),
+        (
+            options.endpoint and options.max_memory,
+            "A server's memory cannot be measured. Leave out --max-memory.",
+        ),
+        (
+            options.fail_fast
+            and (options.rules == "mlperf" or options.mode == "performance" or options.score_later),
+            "--fail-fast scores between the phases. Leave out --rules mlperf, --mode performance and --score-later.",
+        ),
+        (
+            not options.endpoint
+            and (options.workflow or options.node or "latent" in (options.declare or ())),
+            "--workflow, --node and --declare latent need --endpoint.",
+        ),
         (kind == "single-stream" and (options.batch_size or 1) > 1, "--batch-size needs --scenario offline."),
         (ranks > 1 and options.step_cache, "--step-cache works on one rank. Use --workers, not --ranks."),
         (ranks == 1 and options.parallel != "auto", "--parallel needs --ranks 2 or more."),
@@ -72,7 +100,8 @@ def check_options(task: TaskName, options: Options) -> None:
 
 def traffic(profile: Profile, options: Options) -> Traffic:
     kind = scenario(profile.workload, options)
-    bound = (options.latency_bound or profile.latency_bound_s) if kind == "server" else None
+    bound = options.latency_bound or gating.from_profile(profile, "latency_bound", quantities.seconds)
+    bound = {"offline": None, "server": bound or profile.latency_bound_s}.get(kind, bound)
     if kind == "server" and bound is None:
         raise InputError(
             f"MLPerf has no Server bound for {profile.workload}. Use --scenario offline, or give your own bound "
@@ -81,12 +110,17 @@ def traffic(profile: Profile, options: Options) -> Traffic:
     return Traffic(**options.values(TrafficOptions), scenario=kind, latency_bound_s=bound)
 
 
-def judging(profile: Profile, options: Options) -> Judging:
+def judging(profile: Profile, options: Options, inputs: Inputs) -> Judging:
     """A metric that the profile sets a limit on is scored, whether or not it is one of the task's own."""
     names = tuple(dict.fromkeys([*profile.metrics, *profile.target]))
     for name in names:
         metrics.find(name)
-    return Judging(**options.values(ScoringOptions), judges=profile.judges, metrics=names)
+    return Judging(
+        **options.values(ScoringOptions),
+        judges=profile.judges,
+        metrics=names,
+        own_transcripts=inputs.official is None,
+    )
 
 
 def settings(profile: Profile, options: Options, device: str) -> Settings:
@@ -96,6 +130,8 @@ def settings(profile: Profile, options: Options, device: str) -> Settings:
         changes["guidance_2"] = options.guidance
     model = None if options.random_weights else _absolute(options.model) or profile.model
     latent = _absolute(options.latent) or profile.latent
+    if (latent or "").startswith("seed:") and not re.fullmatch(r"seed:[0-9]{1,18}", str(latent)):
+        raise InputError("The seed of --latent must be a whole number of at most 18 digits, as in seed:7.")
     names = [name.strip() for name in (options.optimise or "").split(",") if name.strip()]
     single = scenario(profile.workload, options) == "single-stream"
     system = options.values(SystemOptions)
@@ -126,6 +162,17 @@ def settings(profile: Profile, options: Options, device: str) -> Settings:
             "--guidance over 1. Use --workers for more devices."
         )
     return resolved
+
+
+def for_inputs(settings: Settings, inputs: Inputs, options: Options) -> Settings:
+    """MLPerf's limit on tokens suits its set and the bundled one. On the user's audio it would cut transcripts off."""
+    own = not inputs.official and Path(inputs.source).is_absolute()
+    limit = BENCHMARKS[settings.workload].profile.generation.max_tokens
+    if own and not options.max_tokens and settings.generation.max_tokens == limit:
+        return settings.model_copy(
+            update={"generation": settings.generation.model_copy(update={"max_tokens": None})}
+        )
+    return settings
 
 
 def fitted(wanted: Settings, needs: Needs, subject: str, options: Options, machine: Machine) -> Settings:

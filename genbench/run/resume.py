@@ -7,7 +7,7 @@ from genbench.errors import InputError
 from genbench.models.base import Family
 from genbench.models.user import UserCode
 from genbench.records import Machine
-from genbench.run import fit, plan, selection
+from genbench.run import fit, model_choice, selection
 from genbench.store import RunFolder
 from genbench.systems.endpoint import discovery
 
@@ -22,7 +22,7 @@ def prepare(folder: RunFolder, code: UserCode | None = None, verb: str = "resume
         changes.append(f"the engine was {run.settings.engine} and is now {code.name}")
     if run.imported and len(folder.lines()) < len(run.scored):
         raise InputError(f"{folder.path} was stopped while copying outputs. Run `{run.command}` again.")
-    family = plan.create_family(run.settings, run.profile, code)
+    family = model_choice.create_family(run.settings, run.profile, code)
     local = not run.settings.endpoint and not run.imported
     if local:
         machine.choose_device(run.settings.device, here)
@@ -37,7 +37,9 @@ def prepare(folder: RunFolder, code: UserCode | None = None, verb: str = "resume
             if selection.describe(found, run.inputs.source, run.inputs.pack).digest != run.inputs.digest:
                 changes.append(f"the audio or transcripts of {run.inputs.source} are not the same")
             else:
-                folder.samples = {index: found.samples[index] for index in folder.samples}
+                folder.samples = {
+                    index: selection.with_digests(found.samples[index]) for index in folder.samples
+                }
         if run.scored and not run.score_later:
             for checker in family.task.checkers(run.judging):
                 records |= checker.prepare([folder.samples[index] for index in run.scored])
@@ -70,6 +72,11 @@ def _server_changes(folder: RunFolder) -> list[str]:
 
 
 def check_unedited(folder: RunFolder) -> None:
+    if folder.finished.path.exists() and not (folder.path / "history.json").exists():
+        raise InputError(
+            f"{folder.path} has lost its history.json, without which its timings cannot be checked. Restore that file, "
+            f"or score what it made with `genbench score {folder.run.settings.workload} {folder.outputs}`."
+        )
     if (history := folder.history()).run_sha256 != folder.identity():
         changes = "".join(f"; {change}" for change in _differences(history.settings, folder.flat_settings()))
         raise InputError(

@@ -2,25 +2,40 @@
 
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from genbench import machine, metrics, progress, threads
 from genbench.errors import BrokenOutput
 from genbench.measurements import Measurements
 from genbench.metrics.base import Checker
-from genbench.records import AssetRecord, Finished, Judging, Scores, Tally
-from genbench.run import fidelity, selection
+from genbench.records import AssetRecord, Finished, Judging, Origin, Run, Scores, Tally
+from genbench.run import baselines, fidelity
 from genbench.store import RunFolder, outputs_digest
 from genbench.systems.ranks.scoring import RemoteChecker, borrowed
 from genbench.tasks.base import Task
 
 
+@dataclass(frozen=True)
+class Terms:
+    """How a run is scored and gated. `genbench score` may replace the run's own."""
+
+    judging: Judging
+    baseline: Scores | None
+    origin: Origin | None
+    tolerances: dict[str, float]
+
+    @classmethod
+    def of(cls, run: Run) -> "Terms":
+        return cls(run.judging, run.baseline or run.shipped_baseline, run.origin, run.gate.tolerances)
+
+
 def score(
-    folder: RunFolder, task: Task, judging: Judging, baseline: Scores | None, devices: Sequence[str]
+    folder: RunFolder, task: Task, terms: Terms, devices: Sequence[str], early: Sequence[int] = ()
 ) -> None:
-    """Score every sample that the run meant to score, or else every one that it timed."""
-    run, kept = folder.run, folder.kept()
-    indices = sorted(run.scored or run.timed)
+    """Score every sample that the run meant to score, or else every one that it timed; or only the `early` ones."""
+    run, kept, judging = folder.run, folder.kept(), terms.judging
+    indices = sorted(early or run.scored or run.timed)
     samples = [folder.samples[index] for index in indices]
     lines = {index: kept[index] for index in indices if index in kept}
     problems = [f"sample {index} has no output" for index in indices if index not in kept]
@@ -42,7 +57,7 @@ def score(
             tallies |= checker.summarise(samples, found)
     scores = Scores(
         command=run.command,
-        judges=selection.identity(checkers),
+        judges=baselines.identity(checkers),
         inputs=run.inputs.digest,
         outputs=outputs_digest(lines),
         samples=indices,
@@ -50,9 +65,12 @@ def score(
         fidelity_db={} if problems else fidelity.measure(folder, lines),
         problems=problems,
         assets=records,
-        baseline=baseline,
+        early=bool(early),
+        baseline=terms.baseline,
+        origin=terms.origin,
+        tolerances=terms.tolerances,
     )
-    folder.save("scores.json", scores)
+    folder.save_scores(scores)
 
 
 def _measure(

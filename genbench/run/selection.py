@@ -1,24 +1,29 @@
-"""Which samples a run times and scores, and what it compares them with."""
+"""A run's inputs, and which of them it times and scores."""
 
 import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from genbench import assets, derive
+from genbench import assets
 from genbench.errors import InputError
 from genbench.inputs import InputSet
-from genbench.metrics.base import Checker
-from genbench.records import Inputs, Profile, Sample, Scores
-from genbench.store import RunFolder, read_record
+from genbench.options import Options
+from genbench.records import Inputs, Profile, Sample
+from genbench.tasks.base import Task
+
+ROW_FIELDS = {"seed", "negative_prompt", "width", "height", "start_s", "end_s"}
 
 
 def describe(found: InputSet, source: str, pack: bool) -> Inputs:
     content: list[object] = [
         [sample.text, sorted(sample.dimensions), sample.style, sample.scene] for sample in found.samples
     ]
-    if any(sample.audio for sample in found.samples):
+    if any(rows := [sample.model_dump(include=ROW_FIELDS, exclude_none=True) for sample in found.samples]):
+        content.append(rows)
+    if any(sample.files for sample in found.samples):
         content.append(sorted(record.sha256 for record in found.assets.values()))
     known = found.name == source and not Path(source).exists()
     return Inputs(
@@ -50,47 +55,33 @@ def first(order: list[int], count: int | None) -> list[int]:
 
 def are_own(profile: Profile, inputs: Inputs) -> bool:
     """Whether these are the inputs that the profile's target was set for."""
-    return profile.inputs == inputs.official or (profile.inputs == inputs.source and not inputs.pack)
+    as_given = profile.inputs == inputs.source and not inputs.pack and inputs.repeats == 1
+    return profile.inputs == inputs.official or as_given
 
 
-def identity(checkers: Sequence[Checker]) -> dict[str, str]:
-    return {key: value for checker in checkers for key, value in checker.identity.items()}
+def load(task: Task, profile: Profile, options: Options, seed: int) -> tuple[InputSet, Inputs]:
+    """Read the run's inputs, and give each prompt its repeats. `seed` is that of a first repeat."""
+    source = options.prompts or options.dataset or profile.inputs
+    inputs = describe(given := task.inputs(source, options.pack), source, options.pack)
+    if (count := options.repeats) == 1:
+        return given, inputs
+    samples = tuple(
+        sample.model_copy(
+            update={
+                "index": sample.index * count + repeat,
+                "repeat_of": sample.index,
+                "seed": (seed if sample.seed is None else sample.seed) + repeat,
+            }
+        )
+        for sample in given.samples
+        for repeat in range(count)
+    )
+    digest = hashlib.sha256(f"{inputs.digest} x {count}".encode()).hexdigest()
+    changes = {"size": len(samples), "digest": digest, "repeats": count, "official": None}
+    return replace(given, samples=samples), inputs.model_copy(update=changes)
 
 
-def difference(baseline: Scores, inputs: Inputs, judges: dict[str, str]) -> str | None:
-    """Why scores on these inputs by these judges could not be compared with the baseline's."""
-    if baseline.inputs != inputs.digest:
-        return f"was scored on other inputs than {inputs.name}"
-    for key in sorted((baseline.judges.keys() | judges.keys()) - {"scorer"}):  # the two scorers agree
-        if baseline.judges.get(key) != judges.get(key):
-            return f"was scored with {key} {baseline.judges.get(key)}, and this run with {judges.get(key)}"
-    return None
-
-
-def baseline(
-    named: Path | None, profile: Profile | None, inputs: Inputs, checkers: Sequence[Checker]
-) -> Scores | None:
-    """The one that the user named, else the profile's if it fits. Pass no profile if the model is not its own."""
-    if named:
-        return _named(named, inputs, identity(checkers))
-    return _shipped(profile, inputs, identity(checkers)) if profile else None
-
-
-def _named(path: Path, inputs: Inputs, judges: dict[str, str]) -> Scores:
-    folder = RunFolder(path)
-    if (scores := folder.scores()) is None or not scores.tallies:
-        raise InputError(f"The baseline {path} has no scores. Run `genbench score {path}` first.")
-    if derive.result(folder).verdict == "fail":
-        raise InputError(f"The baseline {path} failed its own gate. Use a run that did not.")
-    if reason := difference(scores, inputs, judges):
-        raise InputError(f"The baseline {path} {reason}. Make one with the same inputs and judges.")
-    return scores.model_copy(update={"baseline": None})
-
-
-def _shipped(profile: Profile, inputs: Inputs, judges: dict[str, str]) -> Scores | None:
-    if not profile.baseline:
-        return None
-    if not (path := assets.bundled(f"results/baselines/{profile.baseline}.json")).is_file():
-        raise InputError(f"genbench ships no baseline {profile.baseline!r}. Take it out of the profile.")
-    scores = read_record(path, Scores)
-    return None if difference(scores, inputs, judges) else scores
+def with_digests(sample: Sample) -> Sample:
+    return sample.model_copy(
+        update={"sha256": tuple(assets.remembered_sha256(Path(path)) for path in sample.files)}
+    )

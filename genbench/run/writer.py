@@ -14,6 +14,7 @@ from genbench import progress, threads
 from genbench.assets import digest
 from genbench.drivers.loadgen import Completed
 from genbench.errors import BrokenOutput
+from genbench.models.base import Output
 from genbench.records import Finished
 from genbench.store import RunFolder, write_whole
 from genbench.tasks.base import Task
@@ -97,13 +98,13 @@ class Writer:
     def _save(self, completed: Completed) -> None:
         sample, output = completed.sample, completed.output
         path = self.folder.outputs / f"{sample.index:05}{self.task.suffix}"
-        data, problem, kept = output.data, output.problem, False
+        data, problem, kept, decoded = output.data, output.problem, False, None
         if isinstance(data, bytes) and not problem:  # as a server encoded it, so it is kept as it came
             path = path if self.keep else path.with_name(f".unkept{path.suffix}")
             write_whole(path, lambda scratch: scratch.write_bytes(output.raw().data))
             try:
                 data = self.task.read(path)
-                problem = self.task.inspect(sample, data)
+                problem, decoded = self.task.inspect(sample, data), content_digest(data)
             except (BrokenOutput, ValueError) as error:  # the second: frames of several sizes
                 problem = f"is unusable: {error}"
             if not (kept := self.keep):
@@ -128,7 +129,10 @@ class Writer:
                 sha256=digest(path) if kept else None,
                 raw_sha256=hashlib.sha256(output.raw().data).hexdigest(),
                 problem=problem or ("is missing" if output.data is None else None),
+                decoded_sha256=decoded,
                 tokens=output.tokens,
+                loop=0 if problem or data is None else self.task.loop(data),
+                cut_off=output.cut_off,
                 stages_s=output.stages_s,
                 work=output.work,
             )
@@ -136,6 +140,11 @@ class Writer:
         self.written += 1
         self._broken += problem is not None or output.data is None
         self.advance(1)
+
+
+def content_digest(data: np.ndarray | str) -> str:
+    """Of a decoded output: two files may differ in their metadata alone."""
+    return hashlib.sha256(Output(data).raw().data).hexdigest()
 
 
 def _save_array(data: Any, path: Path) -> None:

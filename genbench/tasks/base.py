@@ -1,7 +1,7 @@
 """What every task offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -61,6 +61,18 @@ class Task(ABC):
     def dimensions(self, path: Path) -> dict[str, int]:
         """The fields of Generation that a saved output shows, or raise BrokenOutput."""
         return {}
+
+    @staticmethod
+    @abstractmethod
+    def copies(twins: Sequence[Sequence[Sample]], total: int) -> dict[int, int]:
+        """Of groups of samples with identical outputs, find those whose inputs differ too much for that to be honest.
+
+        Returns the index of each such sample, with that of the sample whose output it has.
+        """
+
+    def loop(self, data: Any) -> float:
+        """The share of an output that only repeats itself."""
+        return 0
 
     def wrong_shape(self, sample: Sample, data: Any) -> str | None:
         """Say why an output is not even of the form that can be saved, if it is not."""

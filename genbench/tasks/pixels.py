@@ -1,6 +1,7 @@
 """What the tasks that make pixels from prompts share."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from genbench.records import Sample
 from genbench.tasks.base import Task
 
 BLANK_LEVELS = 3  # an output whose colours span fewer levels than this shows nothing
+HEEDED_CHARACTERS = 200  # fewer than the 77 tokens of CLIP hold
 
 Picture = Image.Image | np.ndarray
 
@@ -23,6 +25,16 @@ class PixelTask(Task):
 
     def inputs(self, source: str, pack: bool = False) -> InputSet:
         return prompts.load(source)
+
+    @staticmethod
+    def copies(twins: Sequence[Sequence[Sample]], total: int) -> dict[int, int]:
+        def heeded(sample: Sample) -> tuple[object, ...]:
+            """Tokenizers may ignore case and spacing, and read only the beginning of a long prompt."""
+            return "".join((sample.text or "").casefold()[:HEEDED_CHARACTERS].split()), sample.sha256
+
+        return {
+            one.index: first.index for first, *rest in twins for one in rest if heeded(one) != heeded(first)
+        }
 
     def wrong_shape(self, sample: Sample, data: Any) -> str | None:
         return (

@@ -1,14 +1,20 @@
 """Speech to text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+from rapidfuzz import fuzz, utils
 
 from genbench.errors import BrokenOutput
 from genbench.inputs import InputSet, datasets
 from genbench.metrics.wer import read_transcript
 from genbench.records import Sample
 from genbench.tasks.base import Task
+
+ALIKE = 60  # of 100: true transcripts that are this similar may be the same words, written in two ways
+LONG_CHARACTERS = 20
+LONG_SHARE, SHORT_SHARE = 0.01, 0.25  # of the clips: fewer copies than this are left to the word error rate
 
 
 class SpeechToText(Task):
@@ -38,6 +44,18 @@ class SpeechToText(Task):
 
     def read(self, path: Path) -> str:
         return read_transcript(path)
+
+    @staticmethod
+    def copies(twins: Sequence[Sequence[Sample]], total: int) -> dict[int, int]:
+        """An honest model mishears "yes" as "yeah", and gives one phrase for a few clips that it cannot make out."""
+        copies, long = {}, 0
+        for group in twins:
+            first, *rest = [sample for sample in group if sample.text] or group[:1]
+            for sample in rest:
+                if fuzz.ratio(first.text or "", sample.text or "", processor=utils.default_process) < ALIKE:
+                    copies[sample.index] = first.index
+                    long += min(len(first.text or ""), len(sample.text or "")) >= LONG_CHARACTERS
+        return copies if long >= total * LONG_SHARE or len(copies) >= max(2, total * SHORT_SHARE) else {}
 
     def inspect(self, sample: Sample, data: Any) -> str | None:
         return "is blank, but its clip has words" if sample.text and not data.strip() else None

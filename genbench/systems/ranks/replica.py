@@ -150,6 +150,7 @@ class Member:
                 text=output.data if isinstance(output.data, str) else None,
                 problem=output.problem,
                 tokens=output.tokens,
+                cut_off=output.cut_off,
                 stages_s=output.stages_s,
                 work=output.work.model_dump(),
             )

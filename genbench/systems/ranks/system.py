@@ -153,7 +153,16 @@ class RankSystem:
                     replica.longest_s = max(replica.longest_s, time.monotonic() - replica.last_sign)
                 data = arrays[0] if arrays else message["text"]
                 work = Work(**message["work"])
-                job.done(Output(data, message["problem"], message["tokens"], message["stages_s"], work))
+                job.done(
+                    Output(
+                        data,
+                        message["problem"],
+                        message["tokens"],
+                        message["stages_s"],
+                        work,
+                        message["cut_off"],
+                    )
+                )
                 replica.last_sign = time.monotonic()
 
     def _fail(self, error: BaseException) -> None:

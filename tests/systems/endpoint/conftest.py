@@ -9,7 +9,7 @@ import uvicorn
 
 from genbench import models, profiles, systems
 from genbench.options import Options
-from genbench.run import plan, resolve
+from genbench.run import model_choice, resolve
 from genbench.serve import server
 from tests import doubles
 from tests.processes import until
@@ -61,7 +61,9 @@ def serve(stack):
     """genbench's own server on the mini profile, with whichever engines the workload table names."""
 
     def start(*names, key=None, queue=16, upload_bytes=1 << 20, **options):
-        loads = [plan.for_serving(name, Options(profile="mini", device="cpu", **options)) for name in names]
+        loads = [
+            model_choice.for_serving(name, Options(profile="mini", device="cpu", **options)) for name in names
+        ]
         return stack.enter_context(
             running(stack.enter_context(server.loaded(loads, key, queue, upload_bytes)))
         )
