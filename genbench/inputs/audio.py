@@ -1,7 +1,7 @@
 """Audio of any common format, rate and channel count, as the 16 kHz mono that Whisper hears."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import av
@@ -9,6 +9,7 @@ import numpy as np
 import soundfile
 import soxr
 
+from genbench import assets
 from genbench.errors import InputError
 from genbench.records import Sample
 
@@ -20,6 +21,7 @@ SUFFIXES = (
     *(".aac", ".aif", ".aiff", ".webm", ".wma", ".sph"),
 )
 
+MAX_SHORTFALL_S = 0.25  # a header's length may count a codec's padding
 BLOCK_FRAMES = 1 << 18
 # FFmpeg also knows playlists, which would let a file name other files or addresses to read.
 FFMPEG_OPTIONS = {"format_whitelist": "wav,flac,mp3,ogg,mov,aac,aiff,matroska,asf,nistsphere"}
@@ -28,10 +30,34 @@ Blocks = Iterator[tuple[np.ndarray, int]]  # mono float32, with its rate
 
 
 def read_clip(sample: Sample) -> np.ndarray:
-    """The whole clip as float32 mono at 16 kHz, its parts joined by silence."""
+    """Return the clip as float32 mono at 16 kHz: its files joined by silence, or its part of one file."""
+    paths = [Path(name) for name in sample.audio]
+    if sample.start_s is not None or sample.end_s is not None:
+        (path,) = paths
+        stop = count_frames(path) if sample.end_s is None else round(sample.end_s * SAMPLE_RATE_HZ)
+        paths = segments(path, [(round((sample.start_s or 0) * SAMPLE_RATE_HZ), stop)])
     gap = np.zeros(round(GAP_S * SAMPLE_RATE_HZ), np.float32)
-    pieces = [piece for name in sample.audio for piece in (gap, *decode(Path(name)))]
+    pieces = [piece for path in paths for piece in (gap, *decode(path))]
     return np.concatenate(pieces[1:])
+
+
+def segments(path: Path, spans: Sequence[tuple[int, int]]) -> list[Path]:
+    """Return a file in the cache for each span of frames, so that a long recording is decoded only once."""
+    try:
+        sha256 = assets.remembered_sha256(path)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check its path and permissions.") from error
+    files = [assets.cache_dir() / "segments" / f"{sha256}-{start}-{stop}.wav" for start, stop in spans]
+    whole = None
+    for file, (start, stop) in zip(files, spans, strict=True):
+        with assets.building(file) as scratch:
+            if scratch:
+                whole = np.concatenate(list(decode(path))) if whole is None else whole
+                try:
+                    soundfile.write(scratch, whole[start:stop], SAMPLE_RATE_HZ, "FLOAT")
+                except soundfile.SoundFileError as error:
+                    raise OSError(str(error)) from error  # which building() explains
+    return files
 
 
 def count_frames(path: Path) -> int:
@@ -101,14 +127,19 @@ def _libsndfile_blocks(path: Path, sound: soundfile.SoundFile) -> Blocks:
     while len(block := sound.read(BLOCK_FRAMES, dtype="float32", always_2d=True)):
         frames += len(block)
         yield block.mean(axis=1), sound.samplerate
-    # libsndfile only logs that a WAV or an Ogg is cut. WAV sizes near 2 or 4 GiB mean "unknown".
-    sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", sound.extra_info, re.MULTILINE)
+    # libsndfile only logs that a file is cut. WAV and AIFF sizes near 2 or 4 GiB mean "unknown".
+    sizes = re.search(r"^ ?(?:data|SSND) : (\d+) \(should be (\d+)\)", sound.extra_info, re.MULTILINE)
+    rf64 = re.search(r"from 'ds64' chunk of (\d+)", sound.extra_info)
     if (
-        frames < sound.frames - sound.samplerate // 10
-        or (sizes and int(sizes[2]) + 64 < int(sizes[1]) < 0x7FF00000)
+        frames < (int(rf64[1]) if rf64 else sound.frames) - sound.samplerate // 10
+        or (sizes and int(sizes[2]) + 64 < int(sizes[1]) < 0x7F000000)
         or "Junk after the last page" in sound.extra_info
     ):
-        raise InputError(f"{path} is truncated or damaged at its end. Copy it again.")
+        raise _truncated(path)
+
+
+def _truncated(path: Path) -> InputError:
+    return InputError(f"{path} is truncated or damaged at its end. Copy it again.")
 
 
 def _ffmpeg_blocks(path: Path, container: av.container.InputContainer) -> Blocks:
@@ -118,13 +149,27 @@ def _ffmpeg_blocks(path: Path, container: av.container.InputContainer) -> Blocks
     if stream.duration and stream.time_base and container.format.name not in ("wav", "aac"):  # guessed
         _check_length(path, float(stream.duration * stream.time_base))
     converters: dict[tuple[str, str, int], av.AudioResampler] = {}
+    end_s = 0.0
     for frame in _frames(container):
+        end_s = max(end_s, frame.time or 0) + frame.samples / frame.sample_rate
         # Only the sample format changes here, so nothing is held back.
         kind = (frame.format.name, frame.layout.name, frame.sample_rate)
         if kind not in converters:
             converters[kind] = av.AudioResampler(format="fltp")
         for planar in converters[kind].resample(frame):
             yield planar.to_ndarray().mean(axis=0), frame.sample_rate
+    if end_s < _declared_seconds(container) - MAX_SHORTFALL_S:
+        raise _truncated(path)
+
+
+def _declared_seconds(container: av.container.InputContainer) -> float:
+    """Return the audio's length as a SPHERE, AIFF or WebM header gives it, or 0. FFmpeg guesses the others'."""
+    stream = container.streams.audio[0]
+    if container.format.name not in ("nistsphere", "aiff", "matroska,webm"):
+        return 0
+    if clock := re.fullmatch(r"(\d+):(\d+):(\d+\.\d+)", stream.metadata.get("DURATION", "")):
+        return int(clock[1]) * 3600 + int(clock[2]) * 60 + float(clock[3])
+    return (container.duration or 0) / av.time_base if len(container.streams) == 1 else 0
 
 
 def _frames(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:

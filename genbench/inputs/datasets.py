@@ -10,16 +10,14 @@ import tarfile
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-
-import numpy as np
-import soundfile
 
 from genbench import assets, progress
 from genbench.errors import InputError
 from genbench.inputs import InputSet, audio, listings
 from genbench.inputs.audio import GAP_S, SAMPLE_RATE_HZ
+from genbench.inputs.files import check_name
 from genbench.inputs.listings import Utterance
 from genbench.inputs.tables import MAX_ROWS
 from genbench.records import AssetRecord, Sample
@@ -42,8 +40,10 @@ class Part:
     path: Path  # holds this utterance and nothing else
     text: str | None
     frames: int
-    sha256: str
+    sha256: str  # the recording's, followed by -START-STOP for a segment
     recording: tuple[str, ...]  # only parts of one recording are packed together
+    source: Path | None = None  # the recording that it was cut from
+    span_s: tuple[float, float] | None = None  # its place there, if `start` and `end` columns gave it
 
 
 def load(source: str, pack: bool = False) -> InputSet:
@@ -53,13 +53,16 @@ def load(source: str, pack: bool = False) -> InputSet:
     bundled = source == "mini-speech"
     given = os.path.abspath(os.path.expanduser(source))  # noqa: PTH100, PTH111 (a link keeps its name)
     path = assets.bundled("prompts/speech") if bundled else Path(given)
+    warnings: list[str] = []
     try:
         if not source or not path.exists():
             raise InputError(
                 f"There is no dataset {source!r}. Give a folder, a manifest, an audio file, "
                 f"or one of {', '.join(KNOWN)}."
             )
-        clips = _clips(path, pack)
+        check_name(path)
+        clips = _clips(path, pack, warnings)
+        digests = _file_digests(clips)
     except OSError as error:
         raise InputError(
             f"Cannot read {error.filename or path}: {error.strerror}. Check its path and permissions."
@@ -68,7 +71,8 @@ def load(source: str, pack: bool = False) -> InputSet:
     if official:
         log.info("%s is taken for MLPerf's set: its file names, clip count and length agree.", path)
     record = AssetRecord(sha256=_digest(clips), pinned=bundled)
-    return InputSet(source if bundled else path.name, _samples(clips), official, {"audio": record})
+    name, shown = source if bundled else path.name, () if bundled or official else tuple(warnings)
+    return InputSet(name, _samples(clips), official, {"audio": record}, shown, digests)
 
 
 def _librispeech() -> InputSet:
@@ -83,14 +87,15 @@ def _librispeech() -> InputSet:
                 _unpack(archive.path, scratch)
     remedy = f"Delete {folder}, and it will be unpacked again."
     try:
-        clips = _clips(folder, pack=True)
+        clips = _clips(folder, pack=True, warnings=[])
     except InputError as error:
         raise InputError(f"The cached LibriSpeech is damaged. {remedy} The fault: {error}") from error
     complete = len(clips) == MLPERF_CLIPS
     if not complete:
         log.warning("LibriSpeech made %d clips, not MLPerf's %d. %s", len(clips), MLPERF_CLIPS, remedy)
     records["audio"] = AssetRecord(sha256=_digest(clips), pinned=complete)
-    return InputSet("librispeech", _samples(clips), "librispeech" if complete else None, records)
+    official = "librispeech" if complete else None
+    return InputSet("librispeech", _samples(clips), official, records, digests=_file_digests(clips))
 
 
 def _unpack(archive: Path, folder: Path) -> None:
@@ -111,8 +116,10 @@ def _unpack(archive: Path, folder: Path) -> None:
         raise InputError(f"Cannot unpack {archive} ({error}). Delete it to download it again.") from error
 
 
-def _clips(path: Path, pack: bool) -> list[list[Part]]:
-    utterances = listings.read(path)
+def _clips(path: Path, pack: bool, warnings: list[str]) -> list[list[Part]]:
+    utterances = listings.read(path, warnings)
+    for utterance in utterances:
+        check_name(utterance.path)
     if not 0 < len(utterances) <= MAX_ROWS:
         raise InputError(f"{path} lists {len(utterances):,} recordings. Give between 1 and {MAX_ROWS:,}.")
     untranscribed = [utterance for utterance in utterances if utterance.text is None]
@@ -141,10 +148,9 @@ def _parts(utterances: Sequence[Utterance]) -> list[Part]:
     finally:
         pool.shutdown(cancel_futures=True)  # the first bad file, or Ctrl-C, ends the wait
     if cut := [utterance for utterance in utterances if parts[utterance].path != utterance.path]:
-        log.info("%d clip(s) are parts of files, as their `offset` and `duration` say.", len(cut))
-    if lone := [
-        utterance for utterance in cut if not utterance.offset_s and len(by_file[utterance.path]) == 1
-    ]:
+        log.info("%d clip(s) are parts of files, as the manifest says.", len(cut))
+    lone = [one for one in cut if not (one.offset_s or one.has_start_and_end) and len(by_file[one.path]) == 1]
+    if lone:
         log.warning(
             "%d file(s), such as %s, run past their `duration` and are cut there. Remove it to keep them.",
             *(len(lone), lone[0].path),
@@ -156,36 +162,40 @@ def _parts_of_file(utterances: Sequence[Utterance]) -> dict[Utterance, Part]:
     path = utterances[0].path
     frames, sha256 = audio.count_frames(path), assets.digest(path)
     chapter = LIBRISPEECH_NAME.fullmatch(path.stem)
-    parts, whole = {}, None
+    spans = {utterance: span for utterance in utterances if (span := _span(utterance, frames)) != (0, frames)}
+    segments = dict(zip(spans, audio.segments(path, list(spans.values())), strict=True)) if spans else {}
+    parts = {}
     for utterance in utterances:
         recording = (chapter[1],) if chapter else (str(path.parent), utterance.speaker)
         part = Part(path, utterance.text, frames, sha256, recording)
-        start, stop = _span(utterance, frames)
-        if (start, stop) != (0, frames):
-            # A sample names whole files, so a segment becomes one. A long recording is then decoded once.
-            name = f"{sha256}-{start}-{stop}"
-            segment = assets.cache_dir() / "segments" / f"{name}.wav"
-            with assets.building(segment) as scratch:
-                if scratch:
-                    whole = np.concatenate(list(audio.decode(path))) if whole is None else whole
-                    try:
-                        soundfile.write(scratch, whole[start:stop], SAMPLE_RATE_HZ, "FLOAT")
-                    except soundfile.SoundFileError as error:
-                        raise OSError(str(error)) from error  # which building() explains
-            part = replace(part, path=segment, frames=stop - start, sha256=name)
+        if segment := segments.get(utterance):
+            start, stop = spans[utterance]
+            span_s = (start / SAMPLE_RATE_HZ, stop / SAMPLE_RATE_HZ) if utterance.has_start_and_end else None
+            part = Part(segment, utterance.text, stop - start, segment.stem, recording, path, span_s)
         parts[utterance] = part
     return parts
 
 
 def _span(utterance: Utterance, frames: int) -> tuple[int, int]:
+    """Return the utterance's first frame in its file, and the frame after its last."""
     length_s = frames / SAMPLE_RATE_HZ
-    end_s = utterance.offset_s + (utterance.duration_s or length_s)
+    duration_s = utterance.duration_s or length_s
+    if utterance.has_start_and_end and abs((utterance.duration_s or 0) - length_s) < min(
+        DURATION_ROUNDING_S, length_s
+    ):
+        return (
+            0,
+            frames,
+        )  # already cut out, as in Hugging Face's AMI: the times are those in the whole meeting
+    end_s = utterance.offset_s + duration_s
     start = round(min(utterance.offset_s, length_s) * SAMPLE_RATE_HZ)
     stop = frames if end_s > length_s - DURATION_ROUNDING_S else round(end_s * SAMPLE_RATE_HZ)
-    if start >= stop or (start and utterance.duration_s and end_s > length_s + 1):
+    if start >= stop or (
+        (start or utterance.has_start_and_end) and utterance.duration_s and end_s > length_s + 1
+    ):
         raise InputError(
             f"{utterance.path} lasts {length_s:.2f} s and has no part at offset {utterance.offset_s:g} "
-            f"of duration {utterance.duration_s}. Give both in seconds."
+            f"that ends at {end_s:g}. Give both in seconds."
         )
     return start, stop
 
@@ -225,15 +235,30 @@ def _seconds(clip: Sequence[Part]) -> float:
 
 
 def _samples(clips: Sequence[Sequence[Part]]) -> tuple[Sample, ...]:
-    return tuple(
-        Sample(
-            index=index,
-            text=" ".join(part.text for part in clip if part.text) or None,
-            audio=tuple(str(part.path) for part in clip),
-            seconds=_seconds(clip),
+    samples = []
+    for index, clip in enumerate(clips):
+        span_s = clip[0].span_s if len(clip) == 1 else None
+        samples.append(
+            Sample(
+                index=index,
+                text=" ".join(part.text for part in clip if part.text) or None,
+                audio=tuple(str(part.source if span_s else part.path) for part in clip),
+                seconds=_seconds(clip),
+                start_s=span_s and span_s[0],
+                end_s=span_s and span_s[1],
+            )
         )
-        for index, clip in enumerate(clips)
-    )
+    return tuple(samples)
+
+
+def _file_digests(clips: Sequence[Sequence[Part]]) -> dict[str, str]:
+    """Return the sha256 of each recording, and of each segment that was cut from one."""
+    digests = {}
+    for part in (part for clip in clips for part in clip):
+        digests[str(part.source or part.path)] = part.sha256.partition("-")[0]
+        if part.source:
+            digests[str(part.path)] = assets.digest(part.path)
+    return digests
 
 
 def _digest(clips: Sequence[Sequence[Part]]) -> str:

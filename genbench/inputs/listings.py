@@ -2,21 +2,29 @@
 
 import logging
 import math
-import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from genbench import subtitles
 from genbench.errors import InputError
 from genbench.inputs import audio
-from genbench.inputs.tables import JSON_SUFFIXES, MAX_ROWS, TABLE_SUFFIXES, Row, choose_column, read_rows
-from genbench.inputs.text import read_text
+from genbench.inputs.files import companions, list_folder, locate, natural_order
+from genbench.inputs.tables import (
+    JSON_SUFFIXES,
+    TABLE_SUFFIXES,
+    Row,
+    choose_column,
+    read_rows,
+    unused_columns,
+)
+from genbench.inputs.text import read_text, tidy
 
 log = logging.getLogger(__name__)
 
-MAX_FOLDER_ENTRIES = 4 * MAX_ROWS
+SUBTITLE_SUFFIXES = (".srt", ".vtt")
 
 # Column names, from the surest to the least sure. `files` is MLPerf's list of versions of one clip.
 AUDIO_COLUMNS = (
@@ -30,6 +38,9 @@ TEXT_COLUMNS = (
     ("normalized_text", "raw_transcription", "raw_text", "reference", "caption"),
 )
 SPEAKER_COLUMNS = (("client_id",), ("speaker_id",), ("speaker",))
+START_COLUMNS = ("start", "start_s", "start_sec", "start_seconds", "start_time", "begin", "begin_time")
+END_COLUMNS = ("end", "end_s", "end_sec", "end_seconds", "end_time", "stop")
+DATE = re.compile(r"\d+([-/.])\d+\1\d+|\d{10}")
 
 
 @dataclass(frozen=True)
@@ -39,17 +50,23 @@ class Utterance:
     speaker: str = ""
     offset_s: float = 0
     duration_s: float | None = None  # None: to the end of the file
+    has_start_and_end: bool = False  # the part is given by those columns, not by NeMo's `offset`
 
 
-def read(path: Path) -> list[Utterance]:
-    """List a folder, a manifest or one audio file. `path` is absolute."""
+def read(path: Path, warnings: list[str]) -> list[Utterance]:
+    """List a folder, a manifest or one audio file, and add to `warnings`. `path` is absolute."""
     if path.is_dir():
-        return _folder(path)
+        return _folder(path, warnings)
     if path.suffix.lower() in audio.SUFFIXES:
         return _beside([path], [file for file in path.parent.iterdir() if file.name.startswith(path.stem)])
     if path.name.lower().endswith(".trans.txt"):
         return _librispeech([path], list(path.parent.iterdir()))
-    return _manifest(path, _manifest_rows(path))
+    return _manifest(path, _manifest_rows(path), warnings)
+
+
+def _read_transcript(path: Path) -> str:
+    text = tidy(read_text(path))
+    return subtitles.plain_text(text) if path.suffix.lower() in SUBTITLE_SUFFIXES else text
 
 
 def _transcript(text: str) -> str | None:
@@ -57,36 +74,16 @@ def _transcript(text: str) -> str | None:
     return " ".join(text.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'").split()) or None
 
 
-def _natural(name: object) -> list[str | int]:
-    """Orders clip2 before clip10."""
-    return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"([0-9]+)", str(name)))]
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    def unreadable(error: OSError) -> None:
-        raise error
-
-    seen, entries = set(), 0
-    for parent, folders, files in os.walk(folder, onerror=unreadable, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        entries += len(folders) + len(files)
-        if entries > MAX_FOLDER_ENTRIES:
-            raise InputError(f"{folder} is over the limit of {MAX_FOLDER_ENTRIES:,} files. Give a subfolder.")
-        yield from (Path(parent, name) for name in files if not name.startswith("."))
-
-
-def _folder(folder: Path) -> list[Utterance]:
-    files = sorted(_walk(folder), key=lambda file: (_natural(file.as_posix()), file))
+def _folder(folder: Path, warnings: list[str]) -> list[Utterance]:
+    files = list_folder(folder)
     sounds = [file for file in files if file.suffix.lower() in audio.SUFFIXES]
     if chapters := [file for file in files if file.name.lower().endswith(".trans.txt")]:
         # By name alone, as if the subsets were merged into one folder, which is what MLPerf does.
-        utterances = _librispeech(sorted(chapters, key=lambda file: _natural(file.name)), sounds)
+        utterances = _librispeech(sorted(chapters, key=lambda file: natural_order(file.name)), sounds)
     elif manifests := _manifests_in(folder, files):
-        utterances = [utterance for path, rows in manifests.items() for utterance in _manifest(path, rows)]
+        utterances = [
+            utterance for path, rows in manifests.items() for utterance in _manifest(path, rows, warnings)
+        ]
     elif sounds:
         return _beside(sounds, files)
     else:
@@ -143,12 +140,11 @@ def _librispeech(chapters: Sequence[Path], files: Sequence[Path]) -> list[Uttera
 
 
 def _beside(sounds: Sequence[Path], files: Sequence[Path]) -> list[Utterance]:
-    texts = {file.with_suffix(""): file for file in files if file.suffix.lower() == ".txt"}
-    utterances = []
-    for sound in sounds:
-        file = texts.get(sound.with_suffix("")) or texts.get(sound)  # talk.txt or talk.wav.txt
-        utterances.append(Utterance(sound, _transcript(read_text(file)) if file else None))
-    return utterances
+    texts = companions(sounds, files, (".txt", *SUBTITLE_SUFFIXES))
+    return [
+        Utterance(sound, _transcript(_read_transcript(text)) if text else None)
+        for sound, text in zip(sounds, texts, strict=True)
+    ]
 
 
 def _manifest_rows(path: Path) -> list[Row]:
@@ -161,7 +157,7 @@ def _manifest_rows(path: Path) -> list[Row]:
     return rows
 
 
-def _manifest(path: Path, rows: Sequence[Row]) -> list[Utterance]:
+def _manifest(path: Path, rows: Sequence[Row], warnings: list[str]) -> list[Utterance]:
     audio_column = choose_column(rows, *AUDIO_COLUMNS)
     text_column = choose_column(rows, *TEXT_COLUMNS)
     speaker_column = choose_column(rows, *SPEAKER_COLUMNS)
@@ -169,26 +165,52 @@ def _manifest(path: Path, rows: Sequence[Row]) -> list[Utterance]:
         log.warning(
             "%s has no `text` column, only %s. Rename the transcripts' one.", path, ", ".join(rows[0].cells)
         )
-    files = _locate(path.parent, rows, [_file_name(row, audio_column) for row in rows])
+    start, end, duration = _time_columns(rows, audio_column)
+    used = (audio_column, text_column, speaker_column, "text_filepath", start, end, duration)
+    warnings += unused_columns(path, rows, used)
+    files = locate(path.parent, rows, [_file_name(row, audio_column) for row in rows])
     utterances = []
     said: dict[tuple[Path, float, float | None], str | None] = {}
     for row, file in zip(rows, files, strict=True):
         text = row.text(text_column)
         if not text and row.text("text_filepath"):
-            text = read_text(_locate(path.parent, [row], [row.text("text_filepath")])[0])
-        # `duration` selects audio only in NeMo's format; elsewhere it describes the file, in any unit.
-        segment = audio_column == "audio_filepath" or "offset" in row.cells
-        offset_s, duration_s = (
-            (_seconds(row, "offset"), _seconds(row, "duration")) if segment else (None, None)
+            text = _read_transcript(locate(path.parent, [row], [row.text("text_filepath")])[0])
+        offset_s, duration_s = _seconds(row, start) or 0, _seconds(row, duration)
+        if row.text(end) and (duration_s := (_seconds(row, end) or 0) - offset_s) <= 0:
+            raise InputError(f"{row.where}: `{end}` is not after the start. Correct or delete the row.")
+        utterance = Utterance(
+            file,
+            _transcript(text),
+            row.text(speaker_column),
+            offset_s,
+            duration_s,
+            bool(end) or start in START_COLUMNS,
         )
-        utterance = Utterance(file, _transcript(text), row.text(speaker_column), offset_s or 0, duration_s)
         if said.setdefault((file, utterance.offset_s, duration_s), utterance.text) != utterance.text:
             raise InputError(
                 f"{row.where}: {file.name} is listed again with another transcript. "
-                "Delete one row, or mark the parts with `offset` and `duration` in seconds."
+                "Delete one row, or mark the parts with `start` and `end` in seconds."
             )
         utterances.append(utterance)
     return utterances
+
+
+def _time_columns(rows: Sequence[Row], audio_column: str | None) -> tuple[str | None, str | None, str | None]:
+    """Return the columns that give a part's start, its end and its duration."""
+    if choose_column(rows, ["offset"]):
+        return "offset", None, "duration"
+    # A call log's `start_time` holds a date, and is no place in the recording.
+    filled = {
+        name
+        for row in rows
+        for name in row.cells.keys() & {*START_COLUMNS, *END_COLUMNS}
+        if row.text(name) and not DATE.match(row.text(name))
+    }
+    start, end = (
+        next((name for name in names if name in filled), None) for names in (START_COLUMNS, END_COLUMNS)
+    )
+    # A lone `duration` selects audio only in NeMo's format; elsewhere it describes the file, in any unit.
+    return start, end, "duration" if not end and (start or audio_column == "audio_filepath") else None
 
 
 def _file_name(row: Row, column: str | None) -> str:
@@ -205,45 +227,18 @@ def _file_name(row: Row, column: str | None) -> str:
     return value.strip()
 
 
-def _seconds(row: Row, column: str) -> float | None:
-    """None for an empty cell, and for 0, which NeMo takes to mean the whole file."""
+def _seconds(row: Row, column: str | None) -> float | None:
+    """Return None for an empty cell, and for 0, which NeMo takes to mean the whole file."""
     text = row.text(column)
+    # Programs write these numbers, with no thousands separator; a spreadsheet may add a decimal comma.
+    clock = unicodedata.normalize("NFKC", text).replace(",", ".").removesuffix("s") or "0"
+    fields = [clock] if column in ("offset", "duration") else clock.split(":", 2)  # 1:02:03.5
     try:
-        # Programs write these numbers, with no thousands separator; a spreadsheet may add a decimal comma.
-        seconds = float(unicodedata.normalize("NFKC", text).replace(",", ".") or 0)
+        seconds = sum(float(field) * 60**place for place, field in enumerate(reversed(fields)))
     except ValueError:
         seconds = math.nan
     if not 0 <= seconds < math.inf:
-        raise InputError(f"{row.where}: `{column}` is {text!r}. Give it in seconds, such as 12.5.")
+        raise InputError(
+            f"{row.where}: `{column}` is {text!r}. Give it in seconds, such as 12.5, or rename the column."
+        )
     return seconds or None
-
-
-def _existing(path: Path) -> Path | None:
-    # os.path's tests, unlike pathlib's, take a name that is too long to be just another missing file.
-    forms = (str(path), unicodedata.normalize("NFD", str(path)))
-    return next((Path(form) for form in forms if os.path.isfile(form)), None)  # noqa: PTH113
-
-
-def _locate(folder: Path, rows: Sequence[Row], names: Sequence[str]) -> list[Path]:
-    """Find the files by one rule for the whole manifest, so that a missing file never gets a namesake.
-
-    Paths are relative to the manifest, to Common Voice's clips/ or to where the manifest was made;
-    or the data has moved with its manifest, and the leading folders of each path are stale.
-    """
-    paths = [Path(os.path.expanduser(name.replace("\\", "/"))) for name in names]  # noqa: PTH111
-    rules = [(base, 0) for base in (folder, folder / "clips", Path.cwd(), folder.parent)]
-    rules += [(folder, stale) for stale in range(1, len(paths[0].parts))]
-
-    def find(path: Path, base: Path, stale: int) -> Path | None:
-        return _existing(base.joinpath(*path.parts[stale:]))
-
-    base, stale = max(rules, key=lambda rule: sum(find(path, *rule) is not None for path in paths[:20]))
-    files = []
-    for row, name, path in zip(rows, names, paths, strict=True):
-        if (file := find(path, base, stale)) is None:
-            raise InputError(
-                f"{row.where}: there is no file {name[:200]!r} (looked from {base}). "
-                "Correct the path or delete the row."
-            )
-        files.append(file)
-    return files

@@ -4,21 +4,25 @@ import hashlib
 import json
 import logging
 import os
-import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from genbench import assets
+from genbench import assets, progress
 from genbench.errors import InputError
-from genbench.inputs import InputSet
-from genbench.inputs.tables import Row, choose_column, column_name, read_rows
+from genbench.inputs import InputSet, cells, files, images, vbench_annotations
+from genbench.inputs.tables import Row, choose_column, read_rows, unused_columns
+from genbench.inputs.text import read_text
+from genbench.inputs.vbench_annotations import DIMENSIONS
 from genbench.records import AssetRecord, Sample
 
 log = logging.getLogger(__name__)
 
 MAX_PROMPT_CHARACTERS = 20_000
+MAX_SEED = 2**64 - 1  # torch's
+MAX_SIDE_PIXELS = 16_384
 BUNDLED = {"mini-video": "prompts/mini-video.tsv", "mini-image": "prompts/mini-image.txt"}
 KNOWN = ("vbench", "coco", *BUNDLED)
 
@@ -28,19 +32,8 @@ COLUMNS = (
     ("caption", "captions", "text", "texts"),
     ("description", "sentence"),
 )
-OPTIONAL_COLUMNS = ("id", "index", "group", "style", "scene", "dimensions", "seed", "negative_prompt")
-
-GROUP_DIMENSIONS = {
-    "motion": ("subject_consistency", "dynamic_degree", "motion_smoothness"),
-    "style": ("appearance_style",),
-    "scene": ("scene", "background_consistency"),
-}
-DIMENSIONS = tuple(name for names in GROUP_DIMENSIONS.values() for name in names)
-OTHER_VBENCH_DIMENSIONS = (
-    *("temporal_flickering", "multiple_objects", "human_action", "object_class", "color"),
-    *("temporal_style", "overall_consistency", "aesthetic_quality", "imaging_quality"),
-    "spatial_relationship",
-)
+SETTING_COLUMNS = ("seed", "negative_prompt", "width", "height", "image")
+OPTIONAL_COLUMNS = ("id", "index", "dimensions", *SETTING_COLUMNS, *vbench_annotations.COLUMNS)
 
 # texts_digest() of MLPerf's two sets.
 OFFICIAL_DIGESTS = {
@@ -50,7 +43,7 @@ OFFICIAL_DIGESTS = {
 
 
 def load(source: str) -> InputSet:
-    """Read a known set by its name, or else a file."""
+    """Read a known set by its name, or else a file, or a folder of images beside text files."""
     if source == "vbench":
         return _vbench()
     if source == "coco":
@@ -61,7 +54,8 @@ def load(source: str) -> InputSet:
     path = Path(os.path.expanduser(source))  # noqa: PTH111
     if not source or not os.path.exists(path):  # noqa: PTH110 (pathlib raises on a long name or an unknown ~)
         raise InputError(f"There is no prompts file {source!r}. Give a path, or one of {', '.join(KNOWN)}.")
-    return _read(path, path.name, pinned=False)
+    files.check_name(path := Path(os.path.abspath(path)))  # noqa: PTH100 (a link keeps its name)
+    return _read_folder(path) if path.is_dir() else _read(path, path.name, pinned=False)
 
 
 def texts_digest(samples: Sequence[Sample]) -> str:
@@ -73,104 +67,147 @@ def _vbench() -> InputSet:
     with zipfile.ZipFile(wheel.path) as archive:
         entries = json.loads(archive.read("vbench/VBench_full_info.json"))
     scored = [entry for entry in entries if set(entry["dimension"]) & set(DIMENSIONS)]
-    samples = _samples([Row(str(wheel.path), entry) for entry in scored])
+    samples = _samples([Row(str(wheel.path), entry) for entry in scored], "prompt_en", ())
     record = AssetRecord(sha256=wheel.sha256, pinned=wheel.pinned)
     return InputSet("vbench", samples, OFFICIAL_DIGESTS.get(texts_digest(samples)), {"prompts": record})
 
 
 def _read(path: Path, name: str, pinned: bool) -> InputSet:
-    samples = _samples(read_rows(path, [column for tier in COLUMNS for column in tier], OPTIONAL_COLUMNS))
-    official = OFFICIAL_DIGESTS.get(texts_digest(samples))
-    records = {"prompts": AssetRecord(sha256=assets.digest(path), pinned=pinned)}
-    if official == "vbench":
-        vbench = _vbench()
-        if not any(sample.dimensions for sample in samples):
-            samples = vbench.samples
-            records["annotations"] = vbench.assets["prompts"]
-        elif samples != vbench.samples:
-            log.warning("%s has VBench's prompts with other annotations, so it is not MLPerf's set.", path)
-            official = None
-    return InputSet(name, samples, official, records)
-
-
-def _samples(rows: Sequence[Row]) -> tuple[Sample, ...]:
-    column = choose_column(rows, *COLUMNS)
-    if column is None:
+    rows = read_rows(path, [column for tier in COLUMNS for column in tier], OPTIONAL_COLUMNS)
+    if (column := choose_column(rows, *COLUMNS)) is None:
         raise InputError(
             f"{rows[0].where} has no `prompt`, only {', '.join(rows[0].cells)}. Rename the prompts' field."
         )
+    # Beside a caption, as in COCO's file, a width and a height describe the photograph.
+    describes_photographs = column.startswith("caption") or choose_column(rows, ["coco_url"])
+    settings = [one for one in SETTING_COLUMNS if not (describes_photographs and one in ("width", "height"))]
+    samples = _samples(_with_image_paths(path.parent, rows), column, settings)
+    records = {"prompts": AssetRecord(sha256=assets.digest(path), pinned=pinned)}
+    official = OFFICIAL_DIGESTS.get(texts_digest(samples))
+    used = [column, *settings, *vbench_annotations.COLUMNS]
+    if any(map(vbench_annotations.listed_dimensions, rows)):
+        used += ["dimension", "dimensions"]
+    warnings = [] if official == "coco" else unused_columns(path, rows, used)
+    if official == "vbench":
+        vbench = _vbench()
+        if not any(sample.dimensions for sample in samples):
+            pairs = zip(vbench.samples, samples, strict=True)
+            samples = tuple(
+                known.model_copy(update=own.model_dump(include=set(settings))) for known, own in pairs
+            )
+            records["annotations"] = vbench.assets["prompts"]
+        is_changed = samples != vbench.samples
+    else:
+        is_changed = any(getattr(sample, setting) is not None for sample in samples for setting in settings)
+    if official and is_changed:
+        log.warning(
+            "%s has MLPerf's prompts with other annotations or settings, so it is not MLPerf's set.", path
+        )
+        official = None
+    return _with_images(InputSet(name, samples, official, records, tuple(warnings)))
+
+
+def _read_folder(folder: Path) -> InputSet:
+    listed = files.list_folder(folder)
+    pictures = [file for file in listed if file.suffix.lower() in images.SUFFIXES]
+    texts = files.companions(pictures, listed, [".txt"])
+    rows = [
+        Row(str(text), {"prompt": " ".join(read_text(text).split()), "image": picture})
+        for picture, text in zip(pictures, texts, strict=True)
+        if text
+    ]
+    if not rows:
+        raise InputError(
+            f"{folder} holds no image beside a text file of the same name, such as shot.jpg and shot.txt. "
+            "Add them, or give a prompts file."
+        )
+    unpaired = [picture for picture, text in zip(pictures, texts, strict=True) if not text]
+    unpaired += sorted({file for file in listed if file.suffix.lower() == ".txt"} - set(texts))
+    for file in unpaired[:1]:
+        files.check_name(file)
+    warnings = [
+        f"Skipped {len(unpaired)} file(s) that are not a pair of an image and a text, such as {file}."
+        for file in unpaired[:1]
+    ]
+    samples = _samples(rows, "prompt", ["image"])
+    records = {"prompts": AssetRecord(sha256=texts_digest(samples), pinned=False)}
+    return _with_images(InputSet(folder.name, samples, None, records, tuple(warnings)))
+
+
+def _with_image_paths(folder: Path, rows: Sequence[Row]) -> list[Row]:
+    """Return the rows, with each `image` as the absolute path of its file."""
+    named = {number: row for number, row in enumerate(rows) if row.text("image")}
+    paths = (
+        files.locate(folder, list(named.values()), [row.text("image") for row in named.values()])
+        if named
+        else []
+    )
+    located = dict(zip(named, paths, strict=True))
+    return [
+        Row(row.where, row.cells | {"image": located[number]}) if number in located else row
+        for number, row in enumerate(rows)
+    ]
+
+
+def _with_images(inputs: InputSet) -> InputSet:
+    """Decode each image once, so that a bad one is found before a model loads, and add their hashes."""
+    paths = dict.fromkeys(sample.image for sample in inputs.samples if sample.image)
+    if not paths:
+        return inputs
+    digests = {}
+    with progress.task("Checking images", len(paths), "files") as advance:
+        for path in paths:
+            files.check_name(Path(path))
+            images.read(path)
+            digests[path] = assets.digest(Path(path))
+            advance(1)
+    in_order = json.dumps([digests.get(sample.image or "") for sample in inputs.samples])
+    record = AssetRecord(sha256=hashlib.sha256(in_order.encode()).hexdigest(), pinned=False)
+    return replace(inputs, assets=inputs.assets | {"images": record}, digests=digests)
+
+
+def _settings(row: Row, columns: Sequence[str]) -> dict[str, Any]:
+    """Return the fields of Sample that the row sets for itself."""
+    readers: dict[str, Callable[[], object]] = {
+        "seed": lambda: cells.whole_number(row, "seed", 0, MAX_SEED),
+        "width": lambda: cells.whole_number(row, "width", 1, MAX_SIDE_PIXELS),
+        "height": lambda: cells.whole_number(row, "height", 1, MAX_SIDE_PIXELS),
+        "negative_prompt": lambda: _prompt(row, "negative_prompt") or None,
+        "image": lambda: str(row.cells["image"]) if isinstance(row.cells["image"], Path) else None,
+    }
+    return {column: readers[column]() for column in columns if column in row.cells}
+
+
+def _prompt(row: Row, column: str) -> str:
+    if len(text := row.text(column)) > MAX_PROMPT_CHARACTERS:
+        raise InputError(
+            f"{row.where}: the prompt has {len(text):,} characters, over the limit of "
+            f"{MAX_PROMPT_CHARACTERS:,}. Shorten it, or put each prompt on a line of its own."
+        )
+    return text
+
+
+def _samples(rows: Sequence[Row], column: str, settings: Sequence[str]) -> tuple[Sample, ...]:
     samples: list[Sample] = []
-    empty, unscored = [], []
+    unscored: list[Sample] = []
+    empty = []
     for row in rows:
         if column not in row.cells and row.cells.keys() - {"id", "index"}:
             raise InputError(
                 f"{row.where} has no `{column}`, as the other rows do. Add it or delete the row."
             )
-        text = row.text(column)
-        if len(text) > MAX_PROMPT_CHARACTERS:
-            raise InputError(
-                f"{row.where}: the prompt has {len(text):,} characters, over the limit of "
-                f"{MAX_PROMPT_CHARACTERS:,}. Shorten it, or put each prompt on a line of its own."
-            )
-        listed = _listed_dimensions(row)
+        text, listed = _prompt(row, column), vbench_annotations.listed_dimensions(row)
         if not text:
             empty.append(row)
         elif listed and not set(listed) & set(DIMENSIONS):
-            unscored.append(text)
+            unscored.append(Sample(index=len(unscored), text=text, **_settings(row, settings)))
         else:
-            samples.append(_annotated(len(samples), text, row, listed))
+            fields = vbench_annotations.read(row, listed) | _settings(row, settings)
+            samples.append(Sample(index=len(samples), text=text, **fields))
     if empty:
         log.warning("Skipped %d row(s) with no `%s`; the first is %s.", len(empty), column, empty[0].where)
     if samples and unscored:
         log.warning("Skipped %d prompt(s) of VBench dimensions that MLPerf does not score.", len(unscored))
     if not samples and not unscored:
         raise InputError(f"{rows[0].where}: `{column}` is empty, here and in every row. Fill it in.")
-    return tuple(samples or (Sample(index=index, text=text) for index, text in enumerate(unscored)))
-
-
-def _listed_dimensions(row: Row) -> list[str]:
-    value = row.cells.get("dimensions") or row.cells.get("dimension")
-    if not value:
-        return []
-    words = column_name(" ".join(map(str, value)) if isinstance(value, list) else str(value))
-    known = re.compile("|".join((*DIMENSIONS, *OTHER_VBENCH_DIMENSIONS)))
-    # A column of this name may as well hold "1024x1024", which is no annotation.
-    if known.sub("", words).strip("_") and not re.search(r"\d", words):
-        raise InputError(
-            f"{row.where}: {value!r} is not a list of VBench's dimensions. "
-            f"Choose from {', '.join(DIMENSIONS)}, or rename the column."
-        )
-    return list(dict.fromkeys(known.findall(words)))
-
-
-def _annotated(index: int, text: str, row: Row, listed: list[str]) -> Sample:
-    style = row.text("style") or row.text("appearance_style") or _auxiliary(row, "appearance_style")
-    scene = row.text("scene") or _auxiliary(row, "scene")
-    group = row.text("group")
-    if column_name(group) in GROUP_DIMENSIONS:
-        group = column_name(group)
-    dimensions = tuple(name for name in listed if name in DIMENSIONS) or GROUP_DIMENSIONS.get(group, ())
-    needs = {"appearance_style": style, "scene": scene}
-    if not dimensions and (style or scene):
-        dimensions = tuple(name for name in DIMENSIONS if needs.get(name, True))
-    for dimension, column in (("appearance_style", "style"), ("scene", "scene")):
-        if dimension in dimensions and not needs[dimension]:
-            raise InputError(
-                f"{row.where} is marked for VBench's {dimension} but has no `{column}` to look for. "
-                "Add that column, or take the row out of that group or dimension."
-            )
-    if not group and dimensions:
-        group = next((name for name, own in GROUP_DIMENSIONS.items() if set(dimensions) <= set(own)), "")
-    return Sample(
-        index=index, text=text, group=group, dimensions=dimensions, style=style or None, scene=scene or None
-    )
-
-
-def _auxiliary(row: Row, dimension: str) -> str:
-    """VBench nests an annotation under its dimension's name, two or three times over."""
-    value: Any = row.cells.get("auxiliary_info")
-    if not isinstance(value, dict):
-        return ""
-    while isinstance(value, dict):
-        value = value.get(dimension)
-    return value.strip() if isinstance(value, str) else ""
+    return tuple(samples or unscored)

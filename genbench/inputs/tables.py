@@ -81,6 +81,23 @@ def choose_column(rows: Sequence[Row], *tiers: Sequence[str]) -> str | None:
     return None
 
 
+def unused_columns(path: Path, rows: Sequence[Row], used: Collection[str | None]) -> list[str]:
+    """Return a warning that names the other columns, if any of them holds a value. Row numbers do not count."""
+    known = {*used, "id", "index"}
+    unused = {
+        name: None
+        for row in rows
+        for name, cell in row.cells.items()
+        if name not in known and cell not in ("", None)
+    }
+    names = ", ".join(f"`{name}`" for name in unused)
+    return (
+        [f"{path}: not using the column(s) {names}. Check the spelling if one should apply."]
+        if unused
+        else []
+    )
+
+
 @lru_cache(maxsize=1024)  # JSON repeats its keys in every row
 def column_name(header: str) -> str:
     header = unicodedata.normalize("NFKC", header)

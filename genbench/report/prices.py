@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from genbench.errors import InputError
+from genbench.inputs import cells
 from genbench.inputs.tables import Row, choose_column, column_name, read_rows
-from genbench.report import cells
 from genbench.report.cost import BilledUnit, Offer
 
 log = logging.getLogger(__name__)

@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from genbench.errors import InputError
-from genbench.inputs import tables
-from genbench.report import cells
+from genbench.inputs import cells, tables
 from genbench.report.rows import Row, printable
 
 log = logging.getLogger(__name__)

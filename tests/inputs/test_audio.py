@@ -80,6 +80,28 @@ def test_a_cut_file_is_refused(tmp_path, capfd, suffix):
     assert not capfd.readouterr().err
 
 
+@pytest.mark.parametrize("kind", ["AIFF", "RF64", "NIST", "webm"])
+def test_a_file_shorter_than_its_header_says_is_refused(tmp_path, kind):
+    path = tmp_path / f"a.{kind}"
+    if kind == "webm":
+        sounds.write(path, 4, 48_000)
+    else:
+        soundfile.write(path, sounds.tone(4), 16_000, format=kind)
+    assert len(read(path)) == pytest.approx(64_000, abs=16)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
+    with pytest.raises(InputError, match="truncated"):
+        read(path)
+
+
+@pytest.mark.parametrize(("start_s", "end_s"), [(0.25, 0.75), (None, 0.5), (0.5, None)])
+def test_a_sample_may_be_a_part_of_its_file(tmp_path, empty_cache, start_s, end_s):
+    path = sounds.write(tmp_path / "a.mp3", 1, 44_100)
+    clip = audio.read_clip(Sample(index=0, text=None, audio=(str(path),), start_s=start_s, end_s=end_s))
+    np.testing.assert_array_equal(
+        clip, read(path)[round((start_s or 0) * 16_000) : round((end_s or 1) * 16_000)]
+    )
+
+
 def test_other_faults(tmp_path, monkeypatch):
     soundfile.write(tmp_path / "nan.wav", [0, np.nan], 16_000, "FLOAT")
     soundfile.write(tmp_path / "none.wav", [], 16_000)

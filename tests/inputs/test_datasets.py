@@ -3,6 +3,7 @@ import http.server
 import io
 import json
 import logging
+import os
 import shutil
 import tarfile
 import threading
@@ -17,6 +18,7 @@ from genbench import assets
 from genbench.errors import InputError
 from genbench.inputs import audio, datasets
 from tests.inputs import sounds
+from tests.test_subtitles import SRT, VTT
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -124,6 +126,9 @@ def test_offset_and_duration_are_honoured(data, caplog):
         ({"offset": 0.1, "duration": 200}, "Give both in seconds"),
         ({"offset": -1}, "in seconds"),
         ({"duration": "0:01"}, "in seconds"),
+        ({"start": 0.3, "end": 0.2}, "line 2: `end` is not after the start"),
+        ({"start": 0, "end": 400}, "Give both in seconds"),
+        ({"start": "soon"}, "in seconds"),
     ],
 )
 def test_a_bad_row_is_refused(data, change, message):
@@ -131,6 +136,70 @@ def test_a_bad_row_is_refused(data, change, message):
     (data / "m.jsonl").write_text(jsonl(row, row | change))
     with pytest.raises(InputError, match=message):
         load(data / "m.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("columns", "cells"),
+    [
+        ("start,end", "1.5,3.0"),
+        ("Start time,End time", '"00:00:01,500",0:03'),
+        ("start,duration", "1.5,1.5"),
+        ("start,end", "1.5,"),
+    ],
+)
+def test_start_and_end_cut_the_clip(tmp_path, columns, cells):
+    talk = sounds.write(tmp_path / "talk.wav", 3)
+    (tmp_path / "m.csv").write_text(f"file_name,{columns},text\ntalk.wav,{cells},is due on Friday\n")
+    inputs = load(tmp_path / "m.csv")
+    (sample,) = inputs.samples
+    assert (sample.audio, sample.start_s, sample.end_s, inputs.warnings) == ((str(talk),), 1.5, 3, ())
+    np.testing.assert_array_equal(audio.read_clip(sample), np.concatenate([*audio.decode(talk)])[24_000:])
+    assert inputs.assets != load(talk).assets
+
+
+def test_parts_that_start_and_end_choose_can_be_packed(tmp_path):
+    sounds.write(tmp_path / "talk.wav", 3)
+    (tmp_path / "m.csv").write_text("file_name,start,end,text\ntalk.wav,0,1,a\ntalk.wav,2,2.5,b\n")
+    assert summary(load(tmp_path / "m.csv")) == [("a", 1), ("b", 0.5)]
+    assert summary(load(tmp_path / "m.csv", pack=True)) == [("a b", 2)]
+
+
+@pytest.mark.parametrize("cells", ["612.25,612.75", "2026-03-01 14:05,2026-03-01 14:06"])
+def test_times_in_a_longer_recording_or_in_a_day_cut_nothing(data, cells):
+    (data / "m.csv").write_text(f"file_name,begin_time,end_time\nclips/a2.wav,{cells}\n")
+    assert load(data / "m.csv").samples == load(data / "clips/a2.wav").samples
+
+
+@pytest.mark.parametrize("name", ["talk.srt", "talk.VTT", "talk.wav.srt"])
+def test_subtitles_beside_audio_are_its_transcript(tmp_path, name):
+    talk = sounds.write(tmp_path / "talk.wav")
+    (tmp_path / name).write_text(VTT if name.endswith("VTT") else SRT)
+    assert summary(load(tmp_path)) == summary(load(talk)) == [("The rough cut is due on Friday.", 0.5)]
+    (tmp_path / "talk.txt").write_text("\x1b[32mcorrected\x1b[0m")
+    assert summary(load(talk)) == [("corrected", 0.5)]
+
+
+def test_columns_that_are_not_used_are_named(data):
+    (data / "metadata.csv").write_text("file_name,text,language\nclips/a2.wav,a,de\n")
+    (warning,) = load(data).warnings
+    assert "column(s) `language`." in warning
+
+
+def test_every_file_that_is_read_has_its_digest(data):
+    row = {"audio_filepath": "clips/a10.mp3", "offset": 0.5}
+    (data / "m.jsonl").write_text(jsonl(row, {"audio_filepath": "clips/a2.wav"}))
+    inputs = load(data / "m.jsonl")
+    names = [str(data / "clips/a10.mp3"), *(sample.audio[0] for sample in inputs.samples)]
+    assert inputs.digests == {name: assets.digest(Path(name)) for name in names}
+
+
+def test_a_name_that_is_not_utf_8_is_refused(data):
+    try:
+        (data / "clips/a2.wav").rename(data / os.fsdecode(b"caf\xe9.wav"))
+    except (OSError, UnicodeError):
+        pytest.skip("this file system takes only Unicode names")
+    with pytest.raises(InputError, match=r"caf\\xe9.wav is not valid UTF-8. Rename it"):
+        load(data)
 
 
 def test_bad_folders_are_refused(data, tmp_path):

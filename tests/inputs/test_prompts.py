@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 import unicodedata
 import zipfile
 from collections import Counter
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 from genbench import assets
 from genbench.errors import InputError
-from genbench.inputs import prompts, tables, text
+from genbench.inputs import prompts, tables, text, vbench_annotations
 
 A, B = "A café, at dusk", 'a sign: "open"; in/out'
 CSV = 'id,prompt\n1,"A café, at dusk"\n2,"a sign: ""open""; in/out"\n'
@@ -125,6 +126,14 @@ REFUSED = {
     "deep.json": ("[" * 100_000, "too deep"),
     "long.txt": ("x" * (prompts.MAX_PROMPT_CHARACTERS + 1), "over the limit"),
     "no-style.csv": ("prompt,group\na,style\n", "no `style`"),
+    "commas.csv": ("," * 3_000_000, "is empty"),
+    "random-seed.csv": ("prompt,seed\na,-1\n", "line 2: `seed` is '-1'.*leave it blank"),
+    "huge-seed.csv": (f"prompt,seed\na,{2**64}\n", "`seed`"),
+    "rounded-seed.csv": ("prompt,seed\na,1.23457E+14\n", "plain digits"),
+    "either-seed.csv": ("prompt,seed\na,7.000\n", "plain digits"),
+    "no-width.csv": ("prompt,width\na,0\n", "`width`"),
+    "fraction.json": ('[{"prompt": "a", "height": 64.5}]', "`height`"),
+    "no-image.csv": ("prompt,image\na,gone.png\n", "line 2: there is no file 'gone.png'"),
     "typo.csv": ("prompt,dimensions\na,dynamic_degre\n", "not a list of VBench's"),
 }
 
@@ -139,8 +148,10 @@ def test_a_bad_or_ambiguous_file_is_refused(tmp_path, name):
 def test_paths_that_are_no_file(tmp_path):
     with pytest.raises(InputError, match="one of vbench, coco"):
         prompts.load("vbenhc")
-    with pytest.raises(InputError, match="not a regular file"):
+    with pytest.raises(InputError, match="holds no image beside a text file"):
         prompts.load(str(tmp_path))
+    with pytest.raises(InputError, match="not a regular file"):
+        prompts.load(os.devnull)
     with pytest.raises(InputError, match="no prompts file"):
         prompts.load("a prompt typed where its file belongs " * 10)
 
@@ -171,11 +182,37 @@ def test_annotation_columns(tmp_path):
     rows = "prompt,Group,style,scene,dimensions\na,Motion\nb,,ink\n"
     rows += "c,ads,,,Dynamic Degree; motion_smoothness\nd,,,attic,scene\ne"
     a, b, c, d, e = load(tmp_path, "p.csv", rows).samples
-    assert (a.group, a.dimensions) == ("motion", prompts.GROUP_DIMENSIONS["motion"])
+    assert (a.group, a.dimensions) == ("motion", vbench_annotations.GROUP_DIMENSIONS["motion"])
     assert (b.style, set(b.dimensions)) == ("ink", set(prompts.DIMENSIONS) - {"scene"})
     assert (c.group, c.dimensions) == ("ads", ("dynamic_degree", "motion_smoothness"))
     assert (d.group, d.scene, d.dimensions) == ("scene", "attic", ("scene",))
     assert (e.group, e.dimensions) == ("", ())
+
+
+def test_a_row_sets_its_own_seed_size_and_negative_prompt(tmp_path):
+    rows = f'Prompt,Seed,Negative Prompt,width,height\na,0,blurry,"1,024",64.0\nb,{2**64 - 1},,96px,\nc,n/a\n'
+    inputs = load(tmp_path, "p.csv", rows)
+    settings = [(one.seed, one.negative_prompt, one.width, one.height) for one in inputs.samples]
+    assert settings == [(0, "blurry", 1024, 64), (2**64 - 1, None, 96, None), (None,) * 4]
+    assert inputs.warnings == ()
+
+
+def test_columns_that_are_not_used_are_named(tmp_path):
+    (warning,) = load(tmp_path, "p.csv", "id,prompt,sead,dimensions,empty\n1,a,7,64x64,\n").warnings
+    assert "column(s) `sead`, `dimensions`." in warning
+
+
+def test_the_size_beside_a_caption_is_the_photographs(tmp_path):
+    inputs = load(tmp_path, "p.tsv", "caption\theight\twidth\na city\t640\t427\n")
+    assert (inputs.samples[0].width, inputs.samples[0].height) == (None, None)
+    assert "`height`, `width`" in inputs.warnings[0]
+
+
+def test_mlperfs_prompts_with_seeds_are_not_mlperfs_set(tmp_path, monkeypatch):
+    digest = prompts.texts_digest(load(tmp_path, "p.txt", "a").samples)
+    monkeypatch.setitem(prompts.OFFICIAL_DIGESTS, digest, "coco")
+    assert load(tmp_path, "p.csv", "prompt,seed\na,").official == "coco"
+    assert load(tmp_path, "p.csv", "prompt,seed\na,1").official is None
 
 
 def test_the_hash_follows_the_file(tmp_path):
@@ -187,7 +224,7 @@ def test_mini_sets():
     video, image = prompts.load("mini-video"), prompts.load("mini-image")
     assert Counter(sample.group for sample in video.samples) == {"motion": 72, "style": 90, "scene": 86}
     for sample in video.samples:
-        assert sample.dimensions == prompts.GROUP_DIMENSIONS[sample.group]
+        assert sample.dimensions == vbench_annotations.GROUP_DIMENSIONS[sample.group]
         assert sample.group == "motion" or getattr(sample, sample.group) in sample.text
     for found, count in ((video, 248), (image, 200)):
         assert len({prompt[:16] for prompt in texts(found)}) == len(found.samples) == count
@@ -209,6 +246,8 @@ def test_vbench_by_name_and_by_content(shared_data, tmp_path):
     assert load(tmp_path, "p.txt", "\n".join(lines[:-1])).official is None
     regrouped = json.dumps([{"prompt": line, "group": "motion"} for line in lines])
     assert load(tmp_path, "p.json", regrouped).official is None
+    seeded = load(tmp_path, "p.json", json.dumps([{"prompt": line, "seed": 3} for line in lines]))
+    assert (seeded.official, seeded.samples[72].seed, seeded.samples[72].style) == (None, 3, "Van Gogh style")
 
 
 def test_coco_by_name_and_by_content(shared_data, empty_cache, tmp_path):
@@ -216,7 +255,8 @@ def test_coco_by_name_and_by_content(shared_data, empty_cache, tmp_path):
     copy = prompts.load(str(shared_data / "coco-captions.tsv"))
     with (shared_data / "coco-captions.tsv").open(newline="") as file:
         assert texts(copy) == [row["caption"] for row in csv.DictReader(file, delimiter="\t")]
-    assert (len(copy.samples), copy.official) == (5000, "coco")
+    assert (len(copy.samples), copy.official, copy.warnings) == (5000, "coco", ())
+    assert copy.samples[0].width is None
     assert load(tmp_path, "c.tsv", original.replace(b"A city", b"A town", 1)).official is None
     (empty_cache / "coco").mkdir(parents=True)
     (empty_cache / assets.official("coco").file).write_bytes(original)

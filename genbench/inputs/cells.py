@@ -14,7 +14,7 @@ from babel.numbers import parse_decimal
 from genbench.errors import InputError
 from genbench.inputs.tables import Row
 
-BLANKS = {"", "-", "--", "\u2013", "\u2014", "n/a", "na", "#n/a", "nan", "null", "none", "\\n"}
+BLANKS = {"", "-", "--", "\u2013", "\u2014", "n/a", "na", "#n/a", "[n/a]", "nan", "null", "none", "\\n"}
 # A number, and the currency or unit on either side of it.
 AMOUNT = re.compile(r"([^\d.,+(#-]*)\+?(-?[\d.,][\d.,' ]{0,40}(?:e[+-]?\d{1,3})?)([^\d]*)", re.IGNORECASE)
 DECIMAL_MARKS = {"en_US": ".", "en_IN": ".", "de_DE": ","}
@@ -31,6 +31,23 @@ def text(row: Row, column: str | None) -> str:
 def is_total(row: Row) -> bool:
     """Whether the row is labelled as the sum that a spreadsheet's user adds under the others."""
     return str(next(iter(row.cells.values()), "")).lower().rstrip(": ") in ("total", "sum", "grand total")
+
+
+def whole_number(row: Row, column: str, lowest: int, highest: int) -> int | None:
+    """Return the cell's integer, exactly, or None if it is blank."""
+    if not (cell := text(row, column).removesuffix("px").strip()):
+        return None
+    if exact := re.fullmatch(r"(\d{1,30})(?:[.,]00?)?", cell):
+        values = {int(exact[1])}
+    else:  # 1,024 or 1.024E+03. A spreadsheet that writes 1.23E+11 has dropped digits.
+        readings = _readings(cell).values() if cell[0].isdigit() and cell[-1].isdigit() else ()
+        values = {int(value) for value in readings if value.is_integer() and value < 1e11}
+    if len(values) != 1 or not lowest <= min(values) <= highest:
+        raise InputError(
+            f"{row.where}: `{column}` is {cell[:40]!r}. "
+            f"Write a whole number from {lowest} to {highest} in plain digits, or leave it blank."
+        )
+    return values.pop()
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
