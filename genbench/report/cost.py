@@ -29,6 +29,7 @@ class Offer:
     purchase_price: float | None = None
     lifetime_years: float | None = None
     electricity_per_kwh: float | None = None
+    is_spot: bool = False  # the seller may take the machine back
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from genbench import derive, metrics
 from genbench.mlperf.benchmarks import BENCHMARKS
 from genbench.names import Scenario, TaskName
 from genbench.records import Finished, Limits, Record, Run, Scores, Startup
+from genbench.report.hardware import is_same_hardware
 from genbench.result import Interval, Latency, Result, Verdict
 from genbench.store import RunFolder
 from genbench.tasks import TASKS
@@ -93,9 +94,17 @@ class Row(Record):
         return self.system
 
     def answers_to(self, name: str) -> bool:
+        """Whether `name` is the row's own name, folder, result ID or hardware."""
+
         def tidy(text: str) -> str:
             return " ".join(text.casefold().replace("\xd7", "x").split()).removeprefix("./").rstrip("/\\")
 
+        if (
+            self.accelerator
+            and self.accelerators
+            and is_same_hardware(name, self.accelerator, self.accelerators)
+        ):
+            return True
         return tidy(name) in [
             tidy(own) for own in (self.name, self.source, self.result_id, self.hardware) if own
         ]

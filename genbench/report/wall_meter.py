@@ -1,4 +1,4 @@
-"""A wall meter's log, read over a run's timed phase."""
+"""A wall meter's log, or nvidia-smi's, read over a run's timed phase."""
 
 import logging
 import re
@@ -29,6 +29,11 @@ ENERGY_COLUMNS = {
     for unit, scale in ENERGY_UNITS.items()
     for stem in ("", "energy", "total_energy")
 }
+NVIDIA_SMI_COLUMNS = {
+    f"power_draw{kind}{unit}": 1.0 for kind in ("", "_average", "_instant") for unit in ("_w", "")
+}
+GPU_COLUMNS = ("index", "gpu", "gpu_index", "gpu_id", "gpu_uuid")
+NVIDIA_SMI_GPU_COLUMNS = ("uuid", "pci_bus_id", "serial")  # a wall meter may have these too
 MAX_GAP = 5  # times the log's usual interval
 MIN_READINGS = 3
 MIN_COUNTER_STEPS = 10
@@ -45,12 +50,15 @@ class Log:
     values: np.ndarray  # watts, or a running count of joules
     is_counter: bool
     is_local: bool  # its times name no zone
+    gpus: np.ndarray | None  # the accelerator that each reading is of; None for a wall meter
 
 
 def read(path: Path) -> Log:
-    known = POWER_COLUMNS | ENERGY_COLUMNS
+    known = POWER_COLUMNS | ENERGY_COLUMNS | NVIDIA_SMI_COLUMNS
     rows = tables.read_rows(path, list(dict.fromkeys(["watts", "kw", "wh", "kwh", *known])))
-    column = tables.choose_column(rows, list(POWER_COLUMNS), list(ENERGY_COLUMNS))
+    column = tables.choose_column(
+        rows, list(POWER_COLUMNS), list(ENERGY_COLUMNS), *([name] for name in NVIDIA_SMI_COLUMNS)
+    )
     present = list(dict.fromkeys(name for row in rows[:100] for name in row.cells))
     times = [
         name for name in present if re.search(r"(^|_)(time|timestamp|datetime|unix|epoch|ts)(_|$)", name)
@@ -77,7 +85,35 @@ def read(path: Path) -> Log:
         raise InputError(f"{path} has no readings under `{column}`. Give a log that has some.")
     clocks = [np.array([pair[order].timestamp() for pair in moments]) for order in (0, 1)]
     is_local = any(moment.tzinfo is None for moment, _ in moments)
-    return Log(path, clocks, np.array(values), column in ENERGY_COLUMNS, is_local)
+    gpu_column = _gpu_column(rows, column)
+    if column in NVIDIA_SMI_COLUMNS and not gpu_column and _comes_in_bursts(clocks[0]):
+        raise InputError(
+            f"{path} seems to hold several GPUs, and does not say which reading is whose. "
+            "Log with nvidia-smi --query-gpu=timestamp,index,power.draw --format=csv -l 1."
+        )
+    gpus = (
+        np.array([row.text(gpu_column) for row in rows])
+        if gpu_column or column in NVIDIA_SMI_COLUMNS
+        else None
+    )
+    for warning in tables.unused_columns(path, rows, [column, *when, gpu_column]):
+        log.warning("%s", warning)
+    return Log(path, clocks, np.array(values), column in ENERGY_COLUMNS, is_local, gpus)
+
+
+def _gpu_column(rows: Sequence[tables.Row], power_column: str) -> str | None:
+    """Return the column that says which GPU a reading is of. An `index` that never repeats numbers the rows."""
+    for name in GPU_COLUMNS + (NVIDIA_SMI_GPU_COLUMNS if power_column in NVIDIA_SMI_COLUMNS else ()):
+        labels = {row.text(name) for row in rows}
+        if "" not in labels and len(labels) * MIN_READINGS <= len(rows):
+            return name
+    return None
+
+
+def _comes_in_bursts(clock: np.ndarray) -> bool:
+    """Whether a third of the readings follow another at once, as those of several GPUs do."""
+    gaps = np.diff(np.sort(clock))
+    return len(gaps) > 1 and np.quantile(gaps, 1 / 3) < np.quantile(gaps, 0.97, method="lower") / 4
 
 
 def apply_to_all(rows: Sequence[Row], meter: Log) -> list[Row]:
@@ -103,30 +139,47 @@ def apply_to_all(rows: Sequence[Row], meter: Log) -> list[Row]:
 
 
 def apply(row: Row, meter: Log) -> Row:
-    """The row, with the wall's figures in place of any from the counters."""
+    """Return the row, with the log's figures in place of any from the counters."""
     if not row.raw.window or not row.samples:
         raise NotCovered(f"{row.name} has no finished timed phase to read {meter.path} over. Leave it out.")
     start, end = row.raw.window
-    joules = _joules(meter, start, end, row.name)
+    channels = (
+        [np.full(len(meter.values), True)]
+        if meter.gpus is None
+        else [meter.gpus == gpu for gpu in np.unique(meter.gpus)]
+    )
+    joules = sum(_joules(meter, channel, start, end, row.name) for channel in channels)
     zone = ", its times taken as this computer's local time" if meter.is_local else ""
+    scope = (
+        "all that is plugged into the wall meter"
+        if meter.gpus is None
+        else f"{len(channels)} accelerator(s), not the wall"
+    )
     notes = list(row.notes)
     if row.mean_watts:
         notes.append(f"The counters read {row.mean_watts:,.0f} W: {row.energy_scope}.")
+    if meter.gpus is not None and row.accelerators not in (None, len(channels)):
+        notes.append(
+            f"The power log is of {len(channels)} accelerator(s), and the run used {row.accelerators}."
+        )
     return row.model_copy(
         update={
             "mean_watts": joules / (end - start),
             "joules_per_sample": joules / row.samples,
-            "energy_scope": f"all that is plugged into the wall meter ({printable(meter.path.name)}{zone})",
-            "energy_is_whole_system": True,
+            "energy_scope": f"{scope} ({printable(meter.path.name)}{zone})",
+            "energy_is_whole_system": meter.gpus is None,
             "notes": notes,
         }
     )
 
 
-def _joules(meter: Log, start: float, end: float, name: str) -> float:
+def _joules(meter: Log, channel: np.ndarray, start: float, end: float, name: str) -> float:
+    """Return the energy between two times, from the readings that the mask `channel` selects."""
     clock = min(meter.clocks, key=lambda times: (np.abs(times - start).min(), np.ptp(times)))
-    times, which = np.unique(clock, return_inverse=True)
-    values = np.bincount(which, meter.values) / np.bincount(which)  # a clock coarser than the readings
+    times, which = np.unique(clock[channel], return_inverse=True)
+    values = np.bincount(which, meter.values[channel]) / np.bincount(
+        which
+    )  # a clock coarser than the readings
     usual = float(np.median(np.diff(times))) if len(times) > 1 else 0
     slack = 0 if meter.is_counter else usual
     if times[0] - slack > start or times[-1] + slack < end:

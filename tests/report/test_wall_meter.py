@@ -105,6 +105,38 @@ def test_the_wall_replaces_the_counters_which_are_still_told(log):
     assert (found.mean_watts, found.notes) == (pytest.approx(1500), ["The counters read 700 W: GPU 0 only."])
 
 
+def gpu_lines(at, columns="{time}, {gpu}, {watts:.2f} W", gpus=2):
+    """As nvidia-smi prints them: each GPU a few milliseconds after the last."""
+    times = (datetime.fromtimestamp(START + at + 0.003 * gpu) for gpu in range(gpus))
+    return "\n".join(
+        columns.format(time=f"{time:%Y/%m/%d %H:%M:%S.%f}"[:-3], gpu=gpu, watts=300 + 200 * gpu)
+        for gpu, time in enumerate(times)
+    )
+
+
+@pytest.mark.parametrize("columns", ["index, power.draw [W]", "index, watts", "uuid, power.draw.instant [W]"])
+def test_the_gpus_of_an_nvidia_smi_log_are_summed_and_are_not_the_wall(log, columns):
+    metered = wall_meter.apply(timed(), log(f"timestamp, {columns}", gpu_lines))
+    assert (metered.mean_watts, metered.energy_is_whole_system) == (pytest.approx(800), False)
+    assert metered.energy_scope.startswith("2 accelerator(s), not the wall")
+    assert metered.notes == ["The power log is of 2 accelerator(s), and the run used 8."]
+
+
+def test_without_an_index_an_nvidia_smi_log_must_be_of_one_gpu(log):
+    header, columns = "timestamp, power.draw [W]", "{time}, {watts} W"
+    metered = wall_meter.apply(timed(), log(header, lambda at: gpu_lines(at, columns, 1)))
+    assert (metered.mean_watts, metered.energy_is_whole_system) == (pytest.approx(300), False)
+    for gpus in (2, 8):
+        with pytest.raises(InputError, match="several GPUs"):
+            log(header, lambda at, gpus=gpus: gpu_lines(at, columns, gpus))
+
+
+def test_row_numbers_are_not_gpus_and_other_columns_are_named(log, caplog):
+    metered = wall_meter.apply(timed(), log("index,time,watts,volts", lambda at: f"{at},{stamp(at)},500,230"))
+    assert (metered.mean_watts, metered.energy_is_whole_system) == (pytest.approx(500), True)
+    assert "column(s) `volts`." in caplog.text
+
+
 def test_one_log_serves_the_runs_that_it_covers_on_one_machine(log):
     found = wall_meter.apply_to_all([timed(), timed("later", START + 1000)], log())
     assert [one.mean_watts for one in found] == [pytest.approx(1500), None]
