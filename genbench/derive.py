@@ -385,6 +385,7 @@ def _setup(run: Run, history: History) -> Setup:
         warm_up_s=warm_up_s,
         peak_host_bytes=usage.peak_host_bytes,
         peak_device_bytes=usage.peak_device_bytes,
+        batch_size=None if run.imported else run.settings.batch_size,
         accelerators_used=startup.accelerators,
         accelerators_present=sum(len(node.accelerators) for node in startup.nodes or [run.machine])
         if here

@@ -8,7 +8,7 @@ Mode = Literal["both", "performance", "accuracy"]
 Dtype = Literal["fp32", "bf16", "fp16", "fp8"]
 Offload = Literal["none", "model", "layers"]
 
-BUILT_IN_ENGINES = ("reference", "fast")
+BUILT_IN_ENGINES = ("reference", "fast", "faster-whisper")
 LOADGEN_SCENARIOS: dict[Scenario, str] = {
     "single-stream": "SingleStream",
     "offline": "Offline",

@@ -81,9 +81,15 @@ class GenerationOptions:
         tasks=("speech",),
         commands="run serve",
     )
+    beam_size: Annotated[int, Gt(0), Le(64)] | None = option(
+        None,
+        "Beams to search. Default: 1, which is greedy decoding.",
+        tasks=("speech",),
+        commands="run serve",
+    )
     language: str | None = option(
         None,
-        "The spoken language's code, such as de. Default: en.",
+        "The spoken language's code, such as de, or auto to detect it. Default: en.",
         tasks=("speech",),
         commands="run serve score",
     )
@@ -96,6 +102,7 @@ class SystemOptions:
     engine: str = option(
         "reference",
         "reference computes what MLPerf's reference does, and fast gives the same quality sooner. "
+        "Speech also has faster-whisper. "
         "FILE.py:NAME or package.module:NAME runs your own code.",
         commands="run serve resume audit",
         parse=_engine,

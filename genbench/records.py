@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, m
 
 from genbench.names import BUILT_IN_ENGINES, Dtype, Offload, Scenario, TaskName
 from genbench.options import GenerationOptions, ScoringOptions, SystemOptions, TrafficOptions
+from genbench.readings import Telemetry
 
 FORMAT_VERSION = 2
 DEFAULT_SEED = 42  # where the latent is a file; mlcommons/endpoints sends the same
@@ -340,6 +341,7 @@ class Usage(Record):
     peak_host_bytes: int | None = None
     peak_device_bytes: int | None = None  # of the fullest accelerator
     energy: Energy | None = None
+    telemetry: Telemetry | None = None
 
 
 class Startup(Record):

@@ -75,6 +75,7 @@ class Setup(Record):
     warm_up_s: float | None = None
     peak_host_bytes: int | None = None
     peak_device_bytes: int | None = None
+    batch_size: int | None = None
     accelerators_used: int | None = None
     accelerators_present: int | None = None
     optimisations: list[str] = []

@@ -11,6 +11,7 @@ from genbench.store import RunFolder
 # What a later release may word otherwise, or has added.
 IGNORED: dict[str, Any] = {
     **dict.fromkeys(("format_version", "reasons", "warnings", "tolerances", "baseline"), True),
+    "setup": {"batch_size"},
     "checks": {"__all__": {"detail", "against"}},
     "accuracy": {"note": True, "scores": {"vbench_mean"}, "intervals": {"vbench_mean"}},
 }

@@ -5,8 +5,8 @@ from typing import TypeVar
 
 from genbench import gate, metrics, quality, quantities
 from genbench.errors import InputError
-from genbench.options import Options
-from genbench.records import Gate, Limits, Profile, Run
+from genbench.options import Options, ScoringOptions
+from genbench.records import Gate, Inputs, Judging, Limits, Profile, Run
 from genbench.tasks import TASKS
 
 T = TypeVar("T")
@@ -18,6 +18,19 @@ def from_profile(profile: Profile, key: str, parse: Callable[[object], T]) -> T 
         return None if (value := getattr(profile, key)) is None else parse(value)
     except ValueError as error:
         raise InputError(f"In the profile {profile.name}, {key} {value} {error}.") from None
+
+
+def judging(profile: Profile, options: Options, inputs: Inputs) -> Judging:
+    """A metric that the profile sets a limit on is scored, whether or not it is one of the task's own."""
+    names = tuple(dict.fromkeys([*profile.metrics, *profile.target]))
+    for name in names:
+        metrics.find(name)
+    return Judging(
+        **options.values(ScoringOptions),
+        judges=profile.judges,
+        metrics=names,
+        own_transcripts=inputs.official is None,
+    )
 
 
 def limits(profile: Profile, options: Options) -> Gate:

@@ -45,7 +45,7 @@ def prepare(
     settings = _as_found(settings, [files[index][0] for index in scored if index in files])
     family = model_choice.create_family(settings, profile)
     samples = [found.samples[index] for index in sorted(scored)]
-    judging = resolve.judging(profile, options, inputs)
+    judging = gating.judging(profile, options, inputs)
     checkers = family.task.checkers(judging)
     # Outputs of another size or rate cannot be the profile's model's, so its targets do not judge them.
     own = options.model in (None, profile.model) and settings.generation == profile.generation
@@ -79,6 +79,7 @@ def prepare(
             Deviation(text="outputs: made by another tool, with a model and settings that cannot be checked"),
             *deviations.of_task(settings, is_reference, inputs, judging, samples),
         ],
+        warnings=list(found.warnings),
         target=gating.target(profile) if own and selection.are_own(profile, inputs) else {},
         fidelity=[],
         inputs=inputs,

@@ -36,7 +36,7 @@ def choose_profile(task: TaskName, options: Options, here: Machine, device: str)
 def create_family(settings: Settings, profile: Profile, code: UserCode | None = None) -> Family:
     family = models.create(settings, code)
     for name in (*family.task.required, *family.required):
-        if getattr(settings.generation, name) is None:
+        if getattr(settings.generation, name) is None and name != "max_tokens":
             raise InputError(
                 f'The profile {profile.name} must set generation.{name}, or start from base = "mini".'
             )

@@ -20,8 +20,6 @@ from genbench.run import baselines, fit, gating, model_choice, remote, resolve, 
 
 log = logging.getLogger(__name__)
 
-create_family = model_choice.create_family
-
 FIDELITY_SAMPLES = 4
 AUDIO_BYTES_PER_S = 64_000  # as float32
 
@@ -52,7 +50,7 @@ def make(name: TaskName, options: Options, command: str, code: UserCode | None =
     traffic, wanted = resolve.traffic(profile, options), resolve.settings(profile, options, device)
     limits = gating.limits(profile, options)
     given, inputs = selection.load(tasks.create(wanted), profile, options, wanted.seed)
-    wanted, judging = resolve.for_inputs(wanted, inputs, options), resolve.judging(profile, options, inputs)
+    wanted, judging = resolve.for_inputs(wanted, inputs, options), gating.judging(profile, options, inputs)
     checkers = tasks.create(wanted).checkers(judging)
     baseline = origin = None
     if options.baseline:
@@ -71,7 +69,7 @@ def make(name: TaskName, options: Options, command: str, code: UserCode | None =
     )
     target = gating.target(profile) if choice.own_model and selection.are_own(profile, inputs) else {}
     timed, scored = _counts(selection.order(given.samples), profile, options, traffic, bool(target), earlier)
-    samples = [selection.with_digests(given.samples[index]) for index in sorted({*timed, *scored})]
+    samples = [given.samples[index] for index in sorted({*timed, *scored})]
     mlperf_model = choice.own_model and profile.model == BENCHMARKS[name].profile.model
     faithful = (
         profile.fidelity_db is not None
@@ -95,7 +93,7 @@ def make(name: TaskName, options: Options, command: str, code: UserCode | None =
         deviations=deviations.of_task(settings, mlperf_model, inputs, judging, samples)
         + (server.deviations if server else [])
         + deviations.of_method(settings, traffic, len(timed)),
-        warnings=[*getattr(given, "warnings", ()), *(server.warnings if server else ()), *choice.warnings],
+        warnings=[*given.warnings, *(server.warnings if server else ()), *choice.warnings],
         target=target,
         fidelity=(scored or timed)[:FIDELITY_SAMPLES] if faithful else [],
         inputs=inputs,

@@ -6,7 +6,7 @@ from genbench import machine
 from genbench.names import TaskName
 from genbench.options import Options
 from genbench.records import AssetRecord
-from genbench.run import fit, model_choice, resolve, selection
+from genbench.run import fit, gating, model_choice, resolve, selection
 
 
 def fetch(name: TaskName, options: Options) -> dict[str, AssetRecord]:
@@ -19,6 +19,6 @@ def fetch(name: TaskName, options: Options) -> dict[str, AssetRecord]:
     fit.check_disks([model_choice.room_for_model(family, profile)])
     found, inputs = selection.load(family.task, profile, options, settings.seed)
     records = dict(found.assets)
-    for checker in family.task.checkers(resolve.judging(profile, options, inputs)):
+    for checker in family.task.checkers(gating.judging(profile, options, inputs)):
         records |= checker.prepare(found.samples)
     return records | family.prepare()

@@ -3,13 +3,13 @@
 import re
 from pathlib import Path
 
-from genbench import metrics, quantities
+from genbench import quantities
 from genbench.errors import InputError
 from genbench.machine import check_processes
 from genbench.mlperf.benchmarks import BENCHMARKS
 from genbench.names import BUILT_IN_ENGINES, Scenario, TaskName
-from genbench.options import GenerationOptions, Options, ScoringOptions, SystemOptions, TrafficOptions
-from genbench.records import Inputs, Judging, Machine, Needs, Profile, Settings, Traffic
+from genbench.options import GenerationOptions, Options, SystemOptions, TrafficOptions
+from genbench.records import Inputs, Machine, Needs, Profile, Settings, Traffic
 from genbench.run import fit, gating
 from genbench.tasks import TASKS
 
@@ -108,19 +108,6 @@ def traffic(profile: Profile, options: Options) -> Traffic:
             "with --latency-bound SECONDS."
         )
     return Traffic(**options.values(TrafficOptions), scenario=kind, latency_bound_s=bound)
-
-
-def judging(profile: Profile, options: Options, inputs: Inputs) -> Judging:
-    """A metric that the profile sets a limit on is scored, whether or not it is one of the task's own."""
-    names = tuple(dict.fromkeys([*profile.metrics, *profile.target]))
-    for name in names:
-        metrics.find(name)
-    return Judging(
-        **options.values(ScoringOptions),
-        judges=profile.judges,
-        metrics=names,
-        own_transcripts=inputs.official is None,
-    )
 
 
 def settings(profile: Profile, options: Options, device: str) -> Settings:

@@ -33,13 +33,11 @@ def prepare(folder: RunFolder, code: UserCode | None = None, verb: str = "resume
     if not changes:
         records = family.prepare() if local else {}
         if any(sample.audio for sample in run.samples) and not run.imported:  # prompts are in the run itself
-            found = family.task.inputs(run.inputs.source, run.inputs.pack)
+            found = selection.read(family.task, run.inputs.source, run.inputs.pack)
             if selection.describe(found, run.inputs.source, run.inputs.pack).digest != run.inputs.digest:
                 changes.append(f"the audio or transcripts of {run.inputs.source} are not the same")
             else:
-                folder.samples = {
-                    index: selection.with_digests(found.samples[index]) for index in folder.samples
-                }
+                folder.samples = {index: found.samples[index] for index in folder.samples}
         if run.scored and not run.score_later:
             for checker in family.task.checkers(run.judging):
                 records |= checker.prepare([folder.samples[index] for index in run.scored])

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from genbench import assets
 from genbench.errors import InputError
 from genbench.inputs import InputSet
 from genbench.options import Options
@@ -62,7 +61,7 @@ def are_own(profile: Profile, inputs: Inputs) -> bool:
 def load(task: Task, profile: Profile, options: Options, seed: int) -> tuple[InputSet, Inputs]:
     """Read the run's inputs, and give each prompt its repeats. `seed` is that of a first repeat."""
     source = options.prompts or options.dataset or profile.inputs
-    inputs = describe(given := task.inputs(source, options.pack), source, options.pack)
+    inputs = describe(given := read(task, source, options.pack), source, options.pack)
     if (count := options.repeats) == 1:
         return given, inputs
     samples = tuple(
@@ -81,7 +80,11 @@ def load(task: Task, profile: Profile, options: Options, seed: int) -> tuple[Inp
     return replace(given, samples=samples), inputs.model_copy(update=changes)
 
 
-def with_digests(sample: Sample) -> Sample:
-    return sample.model_copy(
-        update={"sha256": tuple(assets.remembered_sha256(Path(path)) for path in sample.files)}
+def read(task: Task, source: str, pack: bool) -> InputSet:
+    """Read a set, and note in each sample the hashes that its files have now."""
+    given = task.inputs(source, pack)
+    samples = (
+        one.model_copy(update={"sha256": tuple(given.digests[path] for path in one.files)})
+        for one in given.samples
     )
+    return replace(given, samples=tuple(samples))

@@ -31,7 +31,7 @@ from genbench.records import (
     Scores,
     Settings,
 )
-from genbench.run import fit, plan, resolve, selection
+from genbench.run import fit, model_choice, resolve, selection
 from genbench.run.estimate.timing import Clock, Timed, Timer
 
 # MLPerf's sets, which an estimate must not download.
@@ -96,7 +96,7 @@ def estimate(
     if profile.architecture not in (known := architectures.known(profile.family)):
         raise InputError(f"An estimate needs the profile's `architecture` to be one of {', '.join(known)}.")
     settings, memory, notes = _fitted(resolve.settings(profile, options, device), profile, options, here)
-    task = plan.create_family(settings, profile).task
+    task = model_choice.create_family(settings, profile).task
     official = profile.inputs in OFFICIAL_SIZES
     samples = () if official else task.inputs(profile.inputs).samples
     order = list(range(OFFICIAL_SIZES[profile.inputs])) if official else selection.order(samples)
@@ -104,7 +104,7 @@ def estimate(
     outputs = len(order) if profile.target else len({*timed, *_baseline_samples(profile, len(order))})
     settings = settings.model_copy(update={"batch_size": min(settings.batch_size, len(timed))})
 
-    family = plan.create_family(settings, profile)
+    family = model_choice.create_family(settings, profile)
     calls, assumptions = trace(family, [samples[index] for index in timed if samples])
     machine.use_threads(settings.threads)
     timer = Timer(torch.device(device), memory.device_bytes, clock)
