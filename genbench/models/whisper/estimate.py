@@ -16,19 +16,19 @@ from whisper.tokenizer import get_encoding
 from genbench.inputs.datasets import MLPERF_CLIPS, MLPERF_HOURS, PACKED_S
 from genbench.kernels.tracing import Call, Tracer
 from genbench.models.base import TORCH_DTYPES, Family
-from genbench.models.whisper.network import dimensions
+from genbench.models.whisper.network import dimensions, prompt_tokens, token_limit
 from genbench.records import Sample, Settings
 
-PROMPT_TOKENS = 4  # start, language, task and no-timestamps
 MLPERF_CLIP_S = MLPERF_HOURS * 3600 / MLPERF_CLIPS
 TOKENS_PER_AUDIO_S = 75 / MLPERF_CLIP_S  # in MLPerf's published vLLM runs
 
 
 def trace(family: Family, clips: Sequence[Sample]) -> tuple[list[Call], list[str]]:
     """Return the reference engine's calls for one batch, and notes on what they assume."""
-    windows, tokens = lengths(family.settings, clips)
     tracer, batch, dtype = Tracer(), family.settings.batch_size, TORCH_DTYPES[family.settings.dtype]
     sizes = dimensions({"model_type": "whisper"} | family.model.config("config.json"))
+    windows, tokens = lengths(family.settings, clips, token_limit(family.generation, sizes))
+    start = prompt_tokens(sizes)
     with init_empty_weights():
         network = Whisper(sizes)
     for module in network.to(dtype).modules():
@@ -43,23 +43,23 @@ def trace(family: Family, clips: Sequence[Sample]) -> tuple[list[Call], list[str
         GreedyDecoder(0, sizes.n_vocab - 1).update(new, logits, logits.new_zeros(batch))
 
     wave, encoder, decoder = torch.empty(N_SAMPLES, device="meta"), network.encoder, network.decoder
-    prompt = wave.new_empty((batch, PROMPT_TOKENS), dtype=torch.long)
+    prompt = wave.new_empty((batch, start), dtype=torch.long)
     with torch.no_grad(), tracer:
         mel = tracer.call("log_mel", windows * batch, Module(), log_mel_spectrogram, wave, sizes.n_mels)
         mel = mel.new_empty(batch, *mel.shape, dtype=dtype)
         audio = tracer.call("encoder", windows, encoder, encoder, mel)
         tracer.call("decoder", windows, decoder, next_token, prompt, audio, {})
         # A later token finds the audio's keys and values cached, and on average half of the transcript's.
-        halfway = audio.new_empty(batch, PROMPT_TOKENS + round(tokens / 2) - 1, audio.shape[-1])
-        cached = {layer: halfway if one.shape[1] == PROMPT_TOKENS else one for layer, one in cache.items()}
+        halfway = audio.new_empty(batch, start + round(tokens / 2) - 1, audio.shape[-1])
+        cached = {layer: halfway if one.shape[1] == start else one for layer, one in cache.items()}
         tracer.call("decoder", windows * (tokens - 1), decoder, next_token, prompt[:, :1], audio, cached)
     note = f"The decoder is taken to write {tokens:.0f} tokens for the longest clip of a batch."
     return tracer.finish("decoder"), [note]
 
 
-def lengths(settings: Settings, clips: Sequence[Sample]) -> tuple[float, float]:
+def lengths(settings: Settings, clips: Sequence[Sample], limit: float = math.inf) -> tuple[float, float]:
     """Return the windows in a clip, and the tokens of a batch, which lasts until its longest transcript ends."""
-    limit, batch = settings.generation.max_tokens or 1, settings.batch_size
+    batch = settings.batch_size
     if not clips:  # MLPerf's are packed, so a batch's longest fills its window
         return 1, min(limit, TOKENS_PER_AUDIO_S * (PACKED_S if batch > 1 else MLPERF_CLIP_S))
     counts: list[float] = []

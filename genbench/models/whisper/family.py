@@ -30,15 +30,12 @@ from genbench.records import AssetRecord, Sample, Settings
 
 PAUSE_SEARCH = 5 * SAMPLE_RATE  # a long clip is cut at the quietest moment of a window's last five seconds
 PAUSE_LENGTH = SAMPLE_RATE // 10
-MULTILINGUAL_VOCABULARY = 51865
 
 
 class Whisper(Family):
-    required = ("max_tokens",)
-
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        if self.generation.language not in LANGUAGES:
+        if self.generation.language not in (*LANGUAGES, "auto"):
             raise InputError(f"Whisper has no language {self.generation.language!r}. Give a code such as de.")
 
     def model_files(self) -> files.Files:
@@ -49,9 +46,11 @@ class Whisper(Family):
             choice.choose(self.settings, torch.device(self.settings.device))
 
     def prepare(self) -> dict[str, AssetRecord]:
-        vocabulary = network.dimensions(self.model.config("config.json")).n_vocab
-        spoken = list(LANGUAGES)[: 99 + vocabulary - MULTILINGUAL_VOCABULARY]
-        if self.generation.language not in (spoken if vocabulary >= MULTILINGUAL_VOCABULARY else ["en"]):
+        sizes = network.dimensions(self.model.config("config.json"))
+        network.token_limit(self.generation, sizes)
+        added = sizes.n_vocab - network.MULTILINGUAL_VOCABULARY
+        spoken = [*list(LANGUAGES)[: 99 + added], "auto"] if added >= 0 else ["en"]
+        if self.generation.language not in spoken:
             raise InputError(f"{self.settings.model} does not know that --language. Use another --model.")
         return super().prepare()
 
@@ -84,8 +83,13 @@ def windows(wave: np.ndarray) -> tuple[np.ndarray, ...]:
 
 class _Decoding(DecodingTask):
     def _get_audio_features(self, mel: torch.Tensor) -> torch.Tensor:
-        """They are encoded already. The base class would refuse any dtype but fp16 and fp32."""
-        return mel
+        """They are encoded already. The base class would refuse bf16, and a batch with several beams."""
+        return mel.repeat_interleave(self.n_group, 0) if self.n_group > 1 else mel
+
+    def _detect_language(
+        self, audio_features: torch.Tensor, tokens: torch.Tensor
+    ) -> tuple[list, list | None]:
+        return super()._detect_language(audio_features[:: self.n_group], tokens)
 
 
 class WhisperEngine(BatchEngine):
@@ -96,7 +100,7 @@ class WhisperEngine(BatchEngine):
         self.dtype = TORCH_DTYPES[settings.dtype]
         self.batch_size = settings.batch_size
         self.watch = Stopwatch(placement.device)
-        self.options = network.decoding(settings.generation)
+        self.options = network.decoding(settings.generation, model.dims)
 
     @torch.inference_mode()
     def generate(self, batch: Sequence[Request]) -> list[Output]:
@@ -115,12 +119,13 @@ class WhisperEngine(BatchEngine):
             task = _Decoding(self.model, self.options)
             results = task.run(features)
         return [
-            (
+            network.Transcript(
                 task.tokenizer.decode(
                     [token for token in result.tokens if token < task.tokenizer.eot]
                 ).strip(),
-                min(len(result.tokens) + 1, task.sample_len),  # the end token counts, as it does in vLLM
+                min(len(result.tokens) + 1, task.sample_len),
                 bool(np.isfinite(result.avg_logprob)),
+                len(result.tokens) == task.sample_len,
             )
             for result in results
         ]

@@ -1,6 +1,7 @@
 """What both speech engines share: Hugging Face's files as openai-whisper's network, its input and its output."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,10 +17,8 @@ from genbench.models.base import Output
 from genbench.models.files import Model
 from genbench.records import Generation, Work
 
-# A window's text, the number of tokens sampled for it, and whether their scores were numbers.
-Transcript = tuple[str, int, bool]
-
 PCM_SCALE = 32768
+MULTILINGUAL_VOCABULARY = 51865
 RENAMES = (
     (r"^model\.", ""),
     (r"\.layers\.", ".blocks."),
@@ -39,6 +38,15 @@ RENAMES = (
     (r"^encoder\.layer_norm", "encoder.ln_post"),
     (r"^decoder\.layer_norm", "decoder.ln"),
 )
+
+
+class Transcript(NamedTuple):
+    """What was decoded from one window."""
+
+    text: str
+    tokens: int  # the end token counts, as it does in vLLM
+    finite: bool  # whether the scores were numbers
+    cut_off: bool  # it reached the limit without its end token
 
 
 def dimensions(config: dict) -> ModelDimensions:
@@ -81,11 +89,27 @@ def load(model: Model, device: torch.device, dtype: torch.dtype) -> Whisper:
     return network.to(device).eval().requires_grad_(False)
 
 
-def decoding(generation: Generation) -> DecodingOptions:
-    """Greedy, without timestamps."""
+def prompt_tokens(sizes: ModelDimensions) -> int:
+    """Start, language, task and no-timestamps. A model for English alone has no language or task."""
+    return 4 if sizes.n_vocab >= MULTILINGUAL_VOCABULARY else 2
+
+
+def token_limit(generation: Generation, sizes: ModelDimensions) -> int:
+    """Return the most tokens for a window: by default every position that the prompt leaves."""
+    room = sizes.n_text_ctx - prompt_tokens(sizes)
+    if (generation.max_tokens or 0) > room:
+        raise InputError(
+            f"This model can write at most {room} tokens for 30 s of audio. Lower --max-tokens, or leave it out."
+        )
+    return generation.max_tokens or room
+
+
+def decoding(generation: Generation, sizes: ModelDimensions) -> DecodingOptions:
+    """Return openai-whisper's options, with no sampling and no timestamps."""
     return DecodingOptions(
-        language=generation.language,
-        sample_len=generation.max_tokens,
+        language=None if generation.language == "auto" else generation.language,
+        sample_len=token_limit(generation, sizes),
+        beam_size=None if generation.beam_size == 1 else generation.beam_size,
         without_timestamps=True,
         suppress_tokens="-1" if generation.suppress_non_speech else None,
         suppress_blank=bool(generation.suppress_non_speech),
@@ -99,11 +123,12 @@ def log_mel(wave: np.ndarray, mels: int, device: torch.device) -> torch.Tensor:
 
 def output(transcripts: Sequence[Transcript], stages_s: dict[str, float]) -> Output:
     """A clip's result, from those of its windows."""
-    texts, counts, finite = zip(*transcripts, strict=True)
+    texts, counts, finite, cut_off = zip(*transcripts, strict=True)
     return Output(
         " ".join(text for text in texts if text),
         None if all(finite) else "came from NaN scores: try a wider --dtype",
         sum(counts),
         stages_s,
         Work(passes={"encoder": len(texts), "decoder": sum(counts)}),
+        any(cut_off),
     )

@@ -67,7 +67,7 @@ def transcribe(engine, requests):
 
 
 def said(outputs):
-    return [(output.data, output.tokens, output.problem, output.work) for output in outputs]
+    return [(output.data, output.tokens, output.problem, output.work, output.cut_off) for output in outputs]
 
 
 def errors(expected, outputs):
@@ -184,8 +184,8 @@ def test_both_engines_suppress_non_speech_only_when_told(exact, clips):
 
 
 def test_suppression_bars_the_end_only_as_the_first_token():
-    options = decoding(settings(suppress=True).generation)
-    task = DecodingTask(load(model(), CPU, torch.float32), options)
+    loaded = load(model(), CPU, torch.float32)
+    task = DecodingTask(loaded, decoding(settings(suppress=True).generation, loaded.dims))
     scores = torch.zeros(2, task.model.dims.n_vocab)
     scores[:, [task.tokenizer.sot, task.tokenizer.eot, 1000]] = torch.tensor([3.0, 2.0, 1.0])
     positions = torch.tensor([task.sample_begin - 1, task.sample_begin])

@@ -25,6 +25,10 @@ KNOWN = (
 def choose(settings: Settings, device: torch.device) -> Switches:
     if settings.dtype == "fp8":
         raise InputError("Speech has no fp8. Use --dtype fp16 or bf16, or leave it out.")
+    if (settings.generation.beam_size or 1) > 1:
+        raise InputError(
+            "The fast engine decodes greedily. For --beam-size, use --engine reference or faster-whisper."
+        )
     switches = Switches(settings, KNOWN)
     for name in STRUCTURAL:
         if not switches.use(name):

@@ -58,9 +58,10 @@ class FastWhisper:
         self.capacity = settings.batch_size
         self.refill = "refill" in switches.active
         self.watch = Stopwatch(self.device)
-        task = DecodingTask(network, decoding(settings.generation))
+        task = DecodingTask(network, decoding(settings.generation, network.dims))
         self.tokenizer, self.prompt = task.tokenizer, task.initial_tokens
-        self.length = min(len(self.prompt) + task.sample_len - 1, task.n_ctx)  # the last token is never read
+        self.detects_language = task.options.language is None
+        self.length = len(self.prompt) + task.sample_len - 1  # the last token is never read
 
         self.mel = network.encoder.positional_embedding.new_zeros(network.dims.n_mels, N_FRAMES)
         self.encoder = self._encoder(network, switches)
@@ -149,6 +150,8 @@ class FastWhisper:
                 row.position += 1
                 if row.position == len(row.tokens):  # else the prompt says what comes next
                     row.tokens.append(token)
+                elif row.position == 1 and self.detects_language and token != NOT_A_NUMBER:
+                    row.tokens[1] = token
             stepped, ended = list(rows), []
             for index in reversed(range(len(rows))):
                 row = rows[index]
@@ -179,7 +182,8 @@ class FastWhisper:
     def _transcript(self, row: _Row) -> Transcript:
         sampled = row.tokens[len(self.prompt) :]
         text = self.tokenizer.decode([token for token in sampled if 0 <= token < self.tokenizer.eot])
-        return text.strip(), len(sampled), sampled[-1] != NOT_A_NUMBER
+        finite = sampled[-1] != NOT_A_NUMBER
+        return Transcript(text.strip(), len(sampled), finite, finite and sampled[-1] != self.tokenizer.eot)
 
 
 def _warmed(function: Callable[[], T]) -> Callable[[], T]:

@@ -171,16 +171,22 @@ class Greedy:
     """Picks the likeliest token that openai-whisper's own filters would let through."""
 
     def __init__(self, task: DecodingTask) -> None:
-        penalties = torch.zeros(2, task.model.dims.n_vocab)  # for later tokens, and for the first
+        penalties = torch.zeros(3, task.model.dims.n_vocab)  # for later tokens, the first, and the language
         for rule in task.logit_filters:
             rule.apply(penalties[:1], torch.zeros(1, task.sample_begin + 1))
-            rule.apply(penalties[1:], torch.zeros(1, task.sample_begin))
-        self.penalties = penalties.to(task.model.device) if task.logit_filters else None
-        self.prompt_end = task.sample_begin - 1
+            rule.apply(penalties[1:2], torch.zeros(1, task.sample_begin))
+        kinds = torch.zeros(task.n_ctx, dtype=torch.long)  # the row of penalties for each position
+        kinds[task.sample_begin - 1] = 1
+        if task.options.language is None:
+            penalties[2] = -torch.inf
+            penalties[2, list(task.tokenizer.all_language_tokens)] = 0
+            kinds[0] = 2
+        self.penalties = penalties.to(task.model.device) if penalties.any() else None
+        self.kinds = kinds.to(task.model.device)
 
     def __call__(self, scores: Tensor, positions: Tensor) -> Tensor:
         if self.penalties is not None:
-            scores = scores + functional.embedding((positions == self.prompt_end).long(), self.penalties)
+            scores = scores + functional.embedding(self.kinds[positions], self.penalties)
         return _argmax(scores).masked_fill_(~scores.amax(1).isfinite(), NOT_A_NUMBER)
 
 
