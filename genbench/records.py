@@ -101,6 +101,8 @@ class Profile(Record):
     model: str | None = None  # a Hub id or a folder; None: the architecture with random weights
     revision: str | None = None
     architecture: str | None = None
+    pipeline: str | None = None  # the diffusers class that `generation` is for, where a family has several
+    licence: str | None = None  # of the model
     inputs: str
     latent: str | None = None  # an official one's name, "seed:N" or a file
     judges: str  # "mlperf", or the name of a set of small scoring models with random weights

@@ -11,9 +11,11 @@ if TYPE_CHECKING:
     from genbench.models.user import UserCode
 
 # By import path: only the one in use is imported, and another process can find it.
+# --model goes to the first that recognises it, so a general family comes after the special ones.
 FAMILIES = {
     "wan": "genbench.models.wan.family:Wan",
     "sdxl": "genbench.models.sdxl.family:Sdxl",
+    "diffusers": "genbench.models.diffusion.family:Diffusion",
     "whisper": "genbench.models.whisper.family:Whisper",
 }
 

@@ -11,11 +11,12 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 import torch
 
-from genbench import machine, tasks
+from genbench import machine, models, profiles, tasks
 from genbench.inputs import audio
 from genbench.models import files
-from genbench.names import Dtype, Offload
-from genbench.records import AssetRecord, Sample, Settings, Work
+from genbench.models.listing import Listing
+from genbench.names import Dtype, Offload, TaskName
+from genbench.records import AssetRecord, Profile, Sample, Settings, Work
 
 # fp8 quantises the linear layers of a model that is loaded, and otherwise run, in bf16.
 TORCH_DTYPES: dict[Dtype, torch.dtype] = {
@@ -124,6 +125,18 @@ class Family(ABC):
         self.settings = settings
         self.generation = settings.generation
         self.task = tasks.create(settings)
+
+    @classmethod
+    def recognise(cls, model: Listing, task: TaskName, engine: str) -> Profile | None:
+        """Return the model's own profile if this family runs it for the task and engine. Download no weights.
+
+        It needs the family, description, dtype, batch size, generation and needs: recognition.profile_for fills in
+        the rest, so amend a shipped one. Raise InputError for a model of this family that cannot be run.
+        By default the family of a task's `reference` knows the transformers models that have its name as their type.
+        """
+        reference = profiles.load(task, "reference")
+        named = model.config("config.json").get("model_type") == reference.family
+        return reference if named and models.find(reference.family) is cls else None
 
     @cached_property
     def model(self) -> files.Model:

@@ -1,7 +1,6 @@
 """Getting a model's folder: the user's own, a download from the Hub, or a build with random weights."""
 
 import hashlib
-import io
 import json
 import math
 import re
@@ -13,11 +12,12 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from genbench import assets, progress
-from genbench.errors import InputError, first_line
-from genbench.models import random_weights
+from genbench.errors import InputError
+from genbench.models import hub, random_weights
 from genbench.records import AssetRecord, Settings
 
 CHECK_BYTES = 1_000_000_000  # hashing less than this is too quick to deserve a progress bar
+PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
 @dataclass(frozen=True)
@@ -44,55 +44,78 @@ class Model:
         return _variant(self.weights(network)[0].name)
 
     def config(self, name: str) -> dict[str, Any]:
-        try:
-            return json.loads((self.folder / name).read_text("utf-8"))
-        except (OSError, ValueError) as error:
-            raise InputError(f"Cannot read {self.folder / name}: {error}. Fetch the model again.") from error
+        return read_config(self.folder / name)
 
     def parameters(self) -> dict[str, int]:
         """The number of stored values, by network. Reading the headers also finds truncated files."""
         counts: dict[str, int] = {}
-        for name in self.files:
-            if not name.endswith(".safetensors"):
-                continue
-            try:
-                with safe_open(self.folder / name, "np") as file:
-                    count = sum(math.prod(file.get_slice(key).get_shape()) for key in list(file.keys()))
-            except (SafetensorError, OSError) as error:
-                raise InputError(f"{self.folder / name} is damaged ({error}). Fetch it again.") from error
+        for name in filter(lambda name: name.endswith(".safetensors"), self.files):
             network = name.rpartition("/")[0]
-            counts[network] = counts.get(network, 0) + count
+            counts[network] = counts.get(network, 0) + count_values(self.folder / name)
         return counts
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        if not isinstance(config := json.loads(path.read_text("utf-8-sig")), dict):
+            raise ValueError("it holds no named values")
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {error}. Fetch the model again.") from error
+    return config
+
+
+def count_values(path: Path) -> int:
+    try:
+        with safe_open(path, "np") as file:
+            return sum(math.prod(file.get_slice(key).get_shape()) for key in list(file.keys()))
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path} is damaged ({error}). Fetch it again.") from error
 
 
 def obtain(settings: Settings, files: Files) -> Model:
     if settings.model is None:
         return _describe(random_weights.build(settings.architecture), files, pinned=True)
     if Path(settings.model).is_dir():
-        return _describe(_find(Path(settings.model), files.marker), files, pinned=False)
-    if Path(settings.model).exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", settings.model):
-        raise InputError(f"--model {settings.model} is neither a folder nor a Hub id such as owner/name.")
+        return _describe(find(Path(settings.model), files.marker), files, pinned=False)
+    check_id(settings.model)
     folder = _download(settings.model, settings.revision, files)
     return _describe(folder, files, pinned=settings.revision is not None)
+
+
+def check_id(model: str) -> None:
+    if Path(model).exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
+        raise InputError(f"--model {model} is neither a folder nor a Hub id such as owner/name.")
 
 
 def is_present(settings: Settings, files: Files) -> bool:
     """Whether `obtain` would need no more disk."""
     if settings.model is None:
         return random_weights.folder(settings.architecture).exists()
-    return Path(settings.model).is_dir() or _downloaded(settings.model, settings.revision, files) is not None
+    variant = files.variant or "default"
+    return Path(settings.model).is_dir() or bool(hub.downloaded(settings.model, settings.revision, variant))
 
 
-def _find(root: Path, marker: str) -> Path:
+def find(root: Path, *markers: str) -> Path:
     """MLCommons' downloads keep the model a few levels down, as in stable_diffusion_fp16/checkpoint_pipe."""
     for depth in range(4):
-        markers = sorted(root.glob("*/" * depth + marker))
-        if len(markers) == 1:
-            return markers[0].parent
-        if markers:
-            choices = ", ".join(str(path.parent) for path in markers[:4])
-            raise InputError(f"{root} holds several models. Name one with --model: {choices}")
-    raise InputError(f"{root} holds no {marker}. --model needs a folder in Hugging Face's layout.")
+        for marker in markers:
+            paths = sorted(root.glob("*/" * depth + marker))
+            if len(paths) == 1:
+                return paths[0].parent
+            if paths:
+                choices = ", ".join(str(path.parent) for path in paths[:4])
+                raise InputError(
+                    f"{root} holds no {markers[0]}, and several models. Name one with --model: {choices}"
+                )
+    raise InputError(
+        f"{root} holds no {' or '.join(markers)}. --model needs a folder in Hugging Face's layout."
+    )
+
+
+def sizes(folder: Path) -> dict[str, int]:
+    """The bytes of each file in a model's folder and its subfolders."""
+    paths = [path for depth in ("*", "*/*") for path in folder.glob(depth) if path.is_file()]
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
 
 
 def _variant(name: str) -> str | None:
@@ -100,7 +123,7 @@ def _variant(name: str) -> str | None:
     return match[1] if match else None
 
 
-def _select(names: list[str], files: Files) -> list[str]:
+def select(names: list[str], files: Files) -> list[str]:
     """The matching files, with one variant of each network's weights."""
     names = sorted(name for name in names if any(fnmatch(name, pattern) for pattern in files.patterns))
     chosen = [name for name in names if ".safetensors" not in name]
@@ -112,25 +135,33 @@ def _select(names: list[str], files: Files) -> list[str]:
     return chosen
 
 
+def check_weights(model: str, chosen: list[str], present: list[str], files: Files) -> None:
+    """Refuse a model in which a network has no safetensors weights."""
+
+    def holds(names: list[str], network: str, suffixes: tuple[str, ...]) -> bool:
+        return any(name.rpartition("/")[0] == network and name.endswith(suffixes) for name in names)
+
+    for network in files.networks:
+        if not holds(chosen, network, (".safetensors",)):
+            remedy = (
+                "genbench does not load pickled ones: use a copy of the model that is saved as safetensors"
+                if holds(present, network, PICKLES)
+                else "Fetch the model again"
+            )
+            raise InputError(f"{Path(model, network)} holds no .safetensors weights. {remedy}.")
+
+
 def _describe(folder: Path, files: Files, pinned: bool) -> Model:
-    paths = [path for depth in ("*", "*/*") for path in folder.glob(depth) if path.is_file()]
-    names = _select([path.relative_to(folder).as_posix() for path in paths], files)
-    sizes = {name: (folder / name).stat().st_size for name in names}
-    large = sum(sizes.values()) > CHECK_BYTES
-    whole = hashlib.sha256()
-    with progress.task("Checking the weights", sum(sizes.values()), "B", shown=large) as advance:
+    names = select(list(present := sizes(folder)), files)
+    check_weights(str(folder), names, list(present), files)
+    total, whole = sum(present[name] for name in names), hashlib.sha256()
+    with progress.task("Checking the weights", total, "B", shown=total > CHECK_BYTES) as advance:
         for name in names:
             sha256 = assets.remembered_sha256(folder / name)
             _check_blob(folder / name, sha256)
             whole.update(f"{name}:{sha256}\n".encode())
-            advance(sizes[name])
+            advance(present[name])
     model = Model(folder, tuple(names), AssetRecord(sha256=whole.hexdigest(), pinned=pinned))
-    for network in files.networks:
-        if not model.weights(network):
-            raise InputError(
-                f"{folder / network} holds no .safetensors weights. genbench does not load pickled ones: "
-                "use a copy of the model that is saved as safetensors."
-            )
     for name in names:
         if ".index." in name:
             for shard in set(model.config(name).get("weight_map", {}).values()):
@@ -148,84 +179,23 @@ def _check_blob(path: Path, sha256: str) -> None:
         raise InputError(f"{path.resolve()} is damaged. Delete it, and it will be downloaded again.")
 
 
-def _receipt(repository: str, revision: str | None, files: Files) -> Path:
-    name = f"{repository.replace('/', '--')}@{revision or 'first-use'}.{files.variant or 'default'}.json"
-    return assets.cache_dir() / "hub" / name
-
-
-def _downloaded(repository: str, revision: str | None, files: Files) -> Path | None:
-    from huggingface_hub import constants
-
-    if not (receipt := _receipt(repository, revision, files)).exists():
-        return None
-    known = json.loads(receipt.read_text())
-    models = Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
-    folder = models / "snapshots" / known["revision"]
-    return folder if all((folder / name).exists() for name in known["files"]) else None
-
-
 def _download(repository: str, revision: str | None, files: Files) -> Path:
-    """Into the Hub's own cache. A repository with no published revision stays at the one first used."""
-    import huggingface_hub as hub
-
-    if folder := _downloaded(repository, revision, files):
+    variant = files.variant or "default"
+    if folder := hub.downloaded(repository, revision, variant):
         return folder
-    receipt = _receipt(repository, revision, files)
-    if receipt.exists():
-        revision = json.loads(receipt.read_text())["revision"]
     try:
-        info = hub.model_info(
-            repository, revision=revision, files_metadata=True, timeout=assets.NETWORK_TIMEOUT_S
-        )
-        sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
-        names = _select(list(sizes), files)
-        if files.marker not in names:
-            raise InputError(f"{repository} has no {files.marker}. Name a model in Hugging Face's layout.")
-        with progress.task(
-            f"Downloading {repository}", sum(sizes[name] for name in names) or None, "B"
-        ) as advance:
-            folder = Path(
-                hub.snapshot_download(
-                    repository, revision=info.sha, allow_patterns=names, tqdm_class=_bar(advance)
-                )
-            )
-    except InputError:
-        raise
-    except Exception as error:  # the client raises errors of its own, of its HTTP library and of the disk
-        try:  # a copy that another tool downloaded
-            return Path(
-                hub.snapshot_download(
-                    repository, revision=revision, allow_patterns=[files.marker], local_files_only=True
-                )
-            )
-        except Exception:
-            cause = first_line(error).partition(" (Request ID")[0]
-            raise InputError(
-                f"Cannot download {repository} from {hub.constants.ENDPOINT}/{repository} ({cause}). Check the "
-                f"name and HF_TOKEN, or run `hf download {repository} --local-dir FOLDER` on another machine "
-                "and pass --model FOLDER."
-            ) from error
-    receipt.unlink(missing_ok=True)
-    with assets.building(receipt) as scratch:
-        if scratch:
-            scratch.write_text(json.dumps({"revision": folder.name, "files": names}))
-    return folder
-
-
-def _bar(advance: progress.Advance) -> Any:
-    """A silent tqdm. The client counts the same bytes on more than one bar, so follow the furthest."""
-    from tqdm import tqdm
-
-    furthest = 0.0
-
-    class Bar(tqdm):
-        def __init__(self, *args: Any, name: str | None = None, **options: Any) -> None:
-            super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
-
-        def display(self, *args: Any, **options: Any) -> None:
-            nonlocal furthest
-            if self.unit == "B" and self.n > furthest:
-                advance(self.n - furthest)
-                furthest = self.n
-
-    return Bar
+        commit, published = hub.list_files(repository, revision)
+    except InputError as unreachable:
+        if not (folder := hub.other_copy(repository, revision)):
+            raise
+        try:
+            _describe(folder, files, pinned=False)
+        except InputError:  # a part of a model: what stopped the download matters more than what it lacks
+            raise unreachable from None
+        return folder
+    if files.marker not in (names := select(list(published), files)):
+        raise InputError(f"{repository} has no {files.marker}. Name a model in Hugging Face's layout.")
+    check_weights(repository, names, list(published), files)
+    hub.fetch(repository, commit, names)
+    hub.note_download(repository, revision, variant, commit, names)
+    return hub.snapshot(repository, commit)

@@ -78,22 +78,21 @@ def fitting_profiles(task: TaskName, machine: Machine, device: str) -> list[str]
     return found
 
 
+def automatic(task: TaskName, machine: Machine, device: str) -> tuple[str, str]:
+    """The name of the profile that `auto` means, and why. It looks at the hardware alone."""
+    card = next((card for card in machine.accelerators if card.device == device), None)
+    if card and "reference" in fitting_profiles(task, machine, device):
+        return "reference", f"{card.name} can run it"
+    if card:
+        return "mini", f"{card.name} ({card.memory_bytes / GB:.0f} GB) and its host cannot hold reference"
+    return "mini", "the device is the CPU" if machine.accelerators else "there is no accelerator"
+
+
 def choose_profile(task: TaskName, wanted: str, machine: Machine, device: str) -> Profile:
-    """`auto` looks at the hardware alone."""
     if wanted != "auto":
         return profiles.load(task, wanted)
-    fitting = fitting_profiles(task, machine, device)
-    card = next((card for card in machine.accelerators if card.device == device), None)
-    if card and "reference" in fitting:
-        name, why = "reference", f"{card.name} can run it"
-    elif card:
-        name, why = (
-            "mini",
-            f"{card.name} ({card.memory_bytes / GB:.0f} GB) and its host cannot hold reference",
-        )
-    else:
-        name, why = "mini", "the device is the CPU" if machine.accelerators else "there is no accelerator"
-    others = ", ".join(other for other in fitting if other != name) or "none"
+    name, why = automatic(task, machine, device)
+    others = ", ".join(other for other in fitting_profiles(task, machine, device) if other != name) or "none"
     log.info("Profile %s, because %s. Others that fit in memory: %s.", name, why, others)
     return profiles.load(task, name)
 

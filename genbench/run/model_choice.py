@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from genbench import assets, machine, models
+from genbench import assets, machine, models, profiles
 from genbench.errors import InputError
-from genbench.models import files, user
+from genbench.models import files, recognition, user
 from genbench.models.base import Family
 from genbench.models.user import UserCode
 from genbench.names import BUILT_IN_ENGINES, TaskName
@@ -30,7 +30,20 @@ def user_code(options: Options) -> UserCode | None:
 def choose_profile(task: TaskName, options: Options, here: Machine, device: str) -> Profile:
     if options.endpoint:
         return remote.choose_profile(task, options)
-    return fit.choose_profile(task, options.profile, here, device)
+    if not options.model or options.engine not in BUILT_IN_ENGINES:  # to a user's engine it is only a name
+        return fit.choose_profile(task, options.profile, here, device)
+    auto = options.profile == "auto"
+    base = profiles.load(task, fit.automatic(task, here, device)[0] if auto else options.profile)
+    shipped = recognition.shipped_profile(task, options.model, base.family) if auto else None
+    if options.model == base.model:
+        return fit.choose_profile(task, options.profile, here, device)
+    if (profile := shipped or recognition.profile_for(options.model, base, options.engine)) is base:
+        return fit.choose_profile(task, options.profile, here, device)
+    if not shipped and "model" in (options.declare or ()):
+        raise InputError(
+            f"{options.model} is not of the same kind as the {base.name} profile's model. Leave out --declare model."
+        )
+    return profile
 
 
 def create_family(settings: Settings, profile: Profile, code: UserCode | None = None) -> Family:

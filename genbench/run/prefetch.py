@@ -12,7 +12,7 @@ from genbench.run import fit, gating, model_choice, resolve, selection
 def fetch(name: TaskName, options: Options) -> dict[str, AssetRecord]:
     here = machine.describe()
     device = machine.choose_device(None, here)
-    profile = fit.choose_profile(name, options.profile, here, device)
+    profile = model_choice.choose_profile(name, options, here, device)
     # What is fetched is often for another machine, so the dtype is an accelerator's whatever this one has.
     settings = resolve.settings(profile, replace(options, dtype=options.dtype or profile.dtype), device)
     family = model_choice.create_family(settings, profile)

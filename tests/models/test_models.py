@@ -159,10 +159,10 @@ def test_the_fp16_variant_is_chosen_and_decoded_in_fp32(tmp_path):
 def test_only_the_needed_files_of_a_repository_are_chosen():
     names = ["config.json", "model.safetensors", "model.fp32-00001-of-00002.safetensors", "pytorch_model.bin"]
     names += ["model.safetensors.index.fp32.json", "flax_model.msgpack"]
-    assert files._select(names, family("speech").model_files()) == ["config.json", "model.safetensors"]
+    assert files.select(names, family("speech").model_files()) == ["config.json", "model.safetensors"]
     names = ["sd_xl_base_1.0.safetensors", "unet/model.onnx", "vae_1_0/diffusion_pytorch_model.safetensors"]
     names += ["unet/diffusion_pytorch_model.safetensors", "unet/diffusion_pytorch_model.fp16.safetensors"]
-    assert files._select(names, family("image", dtype="fp16").model_files()) == names[-1:]
+    assert files.select(names, family("image", dtype="fp16").model_files()) == names[-1:]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from genbench import assets, seeded
+from genbench import assets, models, profiles, seeded
 from genbench.errors import InputError
 from genbench.inputs import latents
 from genbench.models import files
@@ -22,7 +22,9 @@ from genbench.models.base import (
     Placement,
 )
 from genbench.models.diffusion.engine import PipelineEngine
-from genbench.records import AssetRecord, Sample
+from genbench.models.listing import Listing
+from genbench.names import TaskName
+from genbench.records import AssetRecord, Profile, Sample
 
 PIPELINE_FILES = ("*/*.json", "*/*.safetensors", "*/*.txt", "*/*.model")
 
@@ -32,7 +34,7 @@ Gather = Callable[[str, torch.Tensor], Sequence[torch.Tensor]]
 
 class Diffusion(Family):
     offloads = ("none", "model", "layers")
-    pipeline_name: ClassVar[str]
+    pipeline_name: ClassVar[str] = ""
     networks: ClassVar[dict[str, str]]  # subfolder -> class
     denoisers: ClassVar[tuple[str, ...]]
     optional: ClassVar[tuple[str, ...]] = ()
@@ -41,6 +43,12 @@ class Diffusion(Family):
         "genbench.models.diffusion.fast.blocks:Blocks"  # by path, as diffusers imports slowly
     )
     spreads_samples: ClassVar[bool] = False  # whether it takes --ranks, for which it needs `split_guidance`
+
+    @classmethod
+    def recognise(cls, model: Listing, task: TaskName, engine: str) -> Profile | None:
+        reference = profiles.load(task, "reference")
+        named = model.config("model_index.json").get("_class_name") == cls.pipeline_name
+        return reference if named and models.find(reference.family) is cls else None
 
     @abstractmethod
     def latent_shape(self) -> tuple[int, ...]: ...

@@ -1,0 +1,64 @@
+"""Finds the family of the model that --model names, and the profile to run it with."""
+
+from typing import get_args
+
+from genbench import models, profiles
+from genbench.errors import InputError
+from genbench.models import listing
+from genbench.models.listing import Listing
+from genbench.names import TaskName
+from genbench.records import Profile
+
+# A derived profile takes these from the one that would have run without --model.
+INHERITED = (
+    "inputs",
+    "judges",
+    "metrics",
+    "samples",
+    "latency_bound_s",
+    "latency_bound",
+    "max_slowdown",
+    "max_memory",
+)
+
+
+def shipped_profile(task: TaskName, model: str, other_than: str) -> Profile | None:
+    """The shipped profile of this model, unless it is of the family `other_than`."""
+    shipped = (profiles.load(task, name) for name in profiles.names(task))
+    return next((one for one in shipped if one.model == model and one.family != other_than), None)
+
+
+def profile_for(model: str, base: Profile, engine: str) -> Profile:
+    """Return `base` if the model is of its kind, or else a profile derived from the model, with no threshold."""
+    files = listing.read(model)
+    if (own := _recognise(files, base.workload, engine)) is None:
+        raise InputError(_why_not(files, base.workload, engine))
+    if own.family == base.family and base.pipeline in (None, own.pipeline):
+        return base
+    inherited = {name: getattr(base, name) for name in INHERITED}
+    unproven = {"revision": None, "target": {}, "baseline": None, "fidelity_db": None, "latent": None}
+    identity = {"name": files.label, "model": files.name, "architecture": None}
+    return own.model_copy(update=inherited | unproven | identity)
+
+
+def _recognise(model: Listing, task: TaskName, engine: str) -> Profile | None:
+    answers = (models.find(name).recognise(model, task, engine) for name in models.FAMILIES)
+    return next(filter(None, answers), None)
+
+
+def _why_not(model: Listing, task: TaskName, engine: str) -> str:
+    for other in get_args(TaskName):
+        if other != task and _recognise(model, other, engine):
+            return f"{model.name} is a model for {other}, not for {task}. Run `genbench {other}`."
+    own = "Load it in an --engine of your own: see docs/engines.md."
+    config = model.config("config.json")
+    if "model.bin" in model.sizes and "model_type" not in config:
+        return f"{model.name} is a CTranslate2 model. Run it with `genbench speech --engine faster-whisper`."
+    if kind := model.config("model_index.json").get("_class_name") or config.get("model_type"):
+        return f"{model.name} is a {kind} model, which the {engine} engine cannot run for {task}. {own}"
+    if "modular_model_index.json" in model.sizes:
+        return f"{model.name} comes only as a modular pipeline. {own}"
+    return (
+        f"{model.name} is neither a diffusers pipeline nor a transformers model: it has no model_index.json, and no "
+        f"config.json with a model_type. Name a copy in one of those layouts. Or: {own}"
+    )
