@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +24,7 @@ FORMATS = (".html", ".csv", ".json")
 
 def compare(
     *runs: Path,
-    published: bool = False,
+    published: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
     price_per_hour: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True)] = None,
     currency: str = "USD",
     prices: Path | None = None,
@@ -37,9 +38,10 @@ def compare(
     Parameters
     ----------
     runs
-        Run folders, MLPerf result folders, folders of either, or a summary_results.json.
+        Run folders, MLPerf result folders, folders of either, or a round's summary (JSON or CSV).
     published
-        Add MLPerf's published results for the same workload and scenario.
+        Add MLPerf's published results for the same workload and scenario. To take only some, add
+        result IDs, rounds or accelerators: --published v6.1,B300.
     price_per_hour
         The whole system's price: 12 for every run named, or RUN=12 for one. May be repeated.
     currency
@@ -55,7 +57,12 @@ def compare(
     """
     if daily_volume is not None and not (math.isfinite(daily_volume) and daily_volume > 0):
         raise InputError(f"--daily-volume is {daily_volume:g}. Give the outputs wanted in a day, above 0.")
-    read = [*runs, *([prices] if prices else []), *(Path(one.rpartition("=")[2]) for one in wall_meter or ())]
+    paths, published_filter = _paths_and_filter(runs, published)
+    read = [
+        *paths,
+        *([prices] if prices else []),
+        *(Path(one.rpartition("=")[2]) for one in wall_meter or ()),
+    ]
     targets = _targets(output or DEFAULT_OUTPUT, read)
 
     from genbench.cli import comparison_table
@@ -63,7 +70,7 @@ def compare(
     from genbench.report import prices as prices_file
 
     offers = prices_file.read(prices) if prices else []
-    rows = sources.read(runs, published)
+    rows = sources.read(paths, published_filter)
     offers += _hourly_offers(price_per_hour or (), currency, rows)
     made = comparison.build(_metered(rows, wall_meter or ()), offers, daily_volume)
     makers = {".html": compare_page.render, ".csv": exports.as_csv, ".json": exports.as_json}
@@ -75,6 +82,22 @@ def compare(
     comparison_table.show(made, screen)
     screen.print(console.plain(f"\nWritten: {', '.join(map(str, targets))}"), soft_wrap=True)
     return 0
+
+
+def _paths_and_filter(runs: Sequence[Path], words: list[str] | None) -> tuple[list[Path], list[str] | None]:
+    """Tell the filter of --published from the run folders that follow the bare flag."""
+    if words is None:
+        return list(runs), None
+    paths, terms, typed = list(runs), [], shlex.split(console.command)
+    for word in words:
+        if (attached := f"--published={word}") in typed:
+            typed.remove(attached)
+        elif Path(word).exists():
+            paths.append(Path(word))
+            continue
+        terms += [term.strip() for term in word.split(",") if term.strip()]
+    # Like any flag, it may be written --published=true or --published=false.
+    return paths, None if "false" in terms else [term for term in terms if term != "true"]
 
 
 def _targets(output: Path, read: Sequence[Path]) -> list[Path]:

@@ -26,6 +26,8 @@ class Benchmark:
     accuracy_line: str  # of accuracy.txt, as the reference's scorer prints it
     accuracy_mark: str  # text that only this benchmark's accuracy.txt holds
     score_labels: Mapping[str, str]  # each metric's label in published results
+    test04_offline_samples: int | None = None  # the minimum of TEST04's audit.config
+    other_names: tuple[str, ...] = ()  # in published summaries
     input_type: str = "text"
     reviewed_samples: tuple[int, ...] = ()  # whose outputs are submitted: the round's draw
     needs_official_scorer: bool = False
@@ -58,6 +60,8 @@ BENCHMARKS: dict[TaskName, Benchmark] = {
             accuracy_line="{{'vbench_score': {vbench:.12f}}}",
             accuracy_mark="vbench_score",
             score_labels={"vbench": "vbench_score"} | {name: name for name in DIMENSIONS},
+            test04_offline_samples=20,
+            other_names=("text_to_video",),
             reviewed_samples=(130, 106, 84, 59, 12, 123, 43, 22, 238, 32),
             needs_official_scorer=True,
         ),
@@ -74,6 +78,7 @@ BENCHMARKS: dict[TaskName, Benchmark] = {
             accuracy_line="{{'CLIP_SCORE': {clip:.12f}, 'FID_SCORE': {fid:.12f}}}",
             accuracy_mark="FID_SCORE",
             score_labels={"clip": "clip_score", "fid": "fid_score"},
+            test04_offline_samples=500,
         ),
         Benchmark(
             name="whisper",

@@ -1,6 +1,7 @@
-"""MLPerf's results: the table that ships here, a summary_results.json, and a submission's folders."""
+"""MLPerf's results: the table that ships here, a round's summary, and a submission's folders."""
 
 import csv
+import io
 import json
 import logging
 import re
@@ -23,10 +24,24 @@ log = logging.getLogger(__name__)
 TABLE = Path(__file__).with_name("published.csv")  # in the columns of a summary_results.json
 LOGS = Path("performance", "run_1")
 MODELS = {benchmark.name: benchmark for benchmark in BENCHMARKS.values()}
+LISTED_MODELS = MODELS | {name: benchmark for benchmark in MODELS.values() for name in benchmark.other_names}
+# The columns of summary.csv and summary.json, by their names in summary_results.json.
+NEW_COLUMNS = {
+    "Submitter": "Organization",
+    "Category": "Division",
+    "System": "SystemName",
+    "Model": "MlperfModel",
+    "Performance_Result": "Result",
+    "Performance_Units": "Units",
+    "Accelerator": "accelerator_model_name",
+    "Total Accelerators": "total_accelerators",
+    "Software": "framework",
+}
 SCENARIOS = {theirs.lower(): ours for ours, theirs in LOADGEN_SCENARIOS.items()}
 LATENCY_UNITS_S = {"Latency (s)": 1, "Latency (ms)": 1e-3}
-MISLABELLED_FP8 = re.compile("^wan.*_TRT$")  # by model and platform: their configurations say FP8
-LISTED = ", as this file lists it"
+MISLABELLED_FP8 = re.compile(
+    r"^v6\.0 wan.*_TRT$"
+)  # by round, model and platform: their configurations say FP8
 WALL_POWER = "the whole system at the wall, as MLPerf measures it"
 
 
@@ -35,21 +50,39 @@ def shipped() -> list[Row]:
         return [_from_entry(entry) for entry in csv.DictReader(file)]
 
 
-def from_summary(path: Path) -> list[Row]:
+def is_summary(path: Path) -> bool:
+    """Whether to read a file as a round's summary. A wildcard may also name a CSV of prices."""
+    if path.suffix.lower() == ".csv":
+        with suppress(InputError):
+            return NEW_COLUMNS["Model"] in read_text(path).partition("\n")[0]
+    return path.suffix.lower() == ".json"
+
+
+def _entries(path: Path) -> list[dict[str, Any]]:
+    text = read_text(path)
     try:
-        entries = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{path} is not JSON ({error}). Give a run folder or a summary_results.json."
-        ) from None
+        entries = (
+            list(csv.DictReader(io.StringIO(text))) if path.suffix.lower() == ".csv" else json.loads(text)
+        )
+    except (ValueError, RecursionError, csv.Error) as error:
+        kind = path.suffix[1:].upper()
+        raise InputError(f"{path} is not {kind} ({error}). Give a run folder or a round's summary.") from None
+    if isinstance(entries, dict) and all(map(str.isdecimal, entries)):  # summary.json, by row number
+        entries = list(entries.values())
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise InputError(
-            f"{path} is not MLPerf's summary_results.json. Give that, or a run folder: an estimate or a "
+            f"{path} is not the summary of an MLPerf round. Give that, or a run folder: an estimate or a "
             "result.json without its folder is not evidence, and is never ranked."
         )
-    rows = []
+    return [
+        entry | {old: entry[new] for old, new in NEW_COLUMNS.items() if new in entry} for entry in entries
+    ]
+
+
+def from_summary(path: Path) -> list[Row]:
+    entries, rows = _entries(path), []
     for number, entry in enumerate(entries, 1):
-        if str(entry.get("Model")) in MODELS:
+        if str(entry.get("Model")) in LISTED_MODELS:
             try:
                 rows.append(_from_entry(entry, path))
             except (KeyError, TypeError, ValueError) as error:
@@ -62,15 +95,15 @@ def from_summary(path: Path) -> list[Row]:
     return rows
 
 
-def _from_entry(entry: dict[str, Any], path: Path | None = None) -> Row:
-    benchmark, scenario = MODELS[entry["Model"]], SCENARIOS[str(entry["Scenario"]).lower()]
+def _listed_figures(entry: dict[str, Any], benchmark: Benchmark, scenario: Scenario) -> dict[str, Any]:
     value, unit = float(entry["Performance_Result"]), entry["Performance_Units"]
     if not value > 0:
         raise ValueError("Performance_Result")
     figures: dict[str, Any]
     if scenario in ("single-stream", "multi-stream"):
-        which = "p90" if scenario == "single-stream" else "p99"
-        figures = {"latency_s": Latency(**{f"{which}_early_stopping": value * LATENCY_UNITS_S[unit]})}
+        tail = "p90_early_stopping" if scenario == "single-stream" else "p99_early_stopping"
+        which = "mean" if _endpoints_score(entry) else tail
+        figures = {"latency_s": Latency(**{which: value * LATENCY_UNITS_S[unit]})}
     elif unit not in ("Samples/s", "Queries/s", "Tokens/s"):
         raise ValueError("Performance_Units")
     elif benchmark.mean_clip_s:  # tokens, whatever the label; only the shipped table has the clips too
@@ -82,30 +115,50 @@ def _from_entry(entry: dict[str, Any], path: Path | None = None) -> Row:
             figures["mean_watts"] = float(power)
         elif entry.get("Power_Units") == "millijoules" and scenario == "single-stream":
             figures["joules_per_sample"] = float(power) / 1000
+    return figures
+
+
+def _endpoints_score(entry: dict[str, Any]) -> float | None:
+    """Return the score of a result made with mlcommons/endpoints, which lists a bare fraction."""
+    text = str(entry.get("Accuracy")).strip()
+    return 100 * float(text) if re.fullmatch(r"0\.\d+", text) else None
+
+
+def _from_entry(entry: dict[str, Any], path: Path | None = None) -> Row:
+    benchmark, scenario = LISTED_MODELS[entry["Model"]], SCENARIOS[str(entry["Scenario"]).lower()]
+    result_id = str(entry["ID"]) if entry.get("ID") else None  # v6.1 lists none
+    version = "v" + str(result_id or entry["version"]).removeprefix("v").partition("-")[0]
+    accuracy = str(entry.get("Accuracy") or "")
+    if score := _endpoints_score(entry):
+        accuracy = f"{next(iter(benchmark.score_labels.values()))}: {score:.10g}"
     precision = re.sub(r"[{}']", "", str(entry.get("weight_data_types") or ""))
-    if precision == "fp32" and MISLABELLED_FP8.search(f"{benchmark.name} {entry.get('Platform')}"):
+    if precision == "fp32" and MISLABELLED_FP8.search(f"{version} {benchmark.name} {entry.get('Platform')}"):
         precision = "fp8 (listed as fp32)"
-    version = f"v{str(entry['ID']).partition('-')[0]}"
+    count = int(entry.get("Total Accelerators") or int(entry.get("a#") or 0) * int(entry.get("Nodes") or 1))
+    provenance = [
+        f"MLPerf Inference {version}",
+        result_id and f"result {result_id}",
+        path and "as this file lists it",
+    ]
     return _row(
         benchmark,
         scenario,
-        str(entry.get("Accuracy") or ""),
+        accuracy,
         str(entry["Submitter"]),
-        fault="The summary lists errors in this submission." if entry.get("errors") else None,
+        fault="The summary lists errors in this submission." if int(entry.get("errors") or 0) else None,
         kind="published",
-        result_id=str(entry["ID"]),
+        result_id=result_id,
+        mlperf_round=version,
         source=printable(path or f"mlcommons/inference_results_{version}"),
-        provenance=f"MLPerf Inference {version}, result {entry['ID']}" + (LISTED if path else ""),
+        provenance=", ".join(part for part in provenance if part),
         date=f"round {version}",
         division=entry["Category"],
         system=entry["System"],
-        accelerator=entry.get("Accelerator") or None,
-        accelerators=int(
-            entry.get("Total Accelerators") or int(entry.get("a#") or 0) * int(entry.get("Nodes") or 1)
-        ),
+        accelerator=None if entry.get("Accelerator") in ("", "N/A") else entry.get("Accelerator"),
+        accelerators=count,
         precision=precision or None,
         software=entry.get("Software"),
-        **figures,
+        **_listed_figures(entry, benchmark, scenario),
     )
 
 
@@ -218,14 +271,23 @@ def _row(
     latency = fields.get("latency_s") or Latency()
     if latency.max and latency.p50 and latency.max > 3 * latency.p50 and scenario == "single-stream":
         notes.append(f"Its slowest query took {latency.max:.3g} s, against a median of {latency.p50:.3g} s.")
+    listed = fields["kind"] == "published"
+    if listed and latency.mean:
+        notes.append(
+            "MLPerf lists its mean latency, which tends to be lower than the percentile of other rows."
+        )
+    if listed and verdict == "fail" and not fault:
+        notes.append("MLPerf lists it, though its score is outside the threshold.")
+    marks = ["open"] if fields["division"] == "open" else []
+    marks += [fields["mlperf_round"]] if listed and not fields["result_id"] else []
     accelerator = re.sub(
-        r"NVIDIA |AMD Instinct |\(R\)|[- ](SXM|PCIe|Blackwell|\d+GB).*", "", fields["accelerator"] or ""
+        r"NVIDIA |AMD Instinct |\((R|TM)\)|[- ](SXM|PCIe|Blackwell|\d+GB).*", "", fields["accelerator"] or ""
     )
     hardware = (
         f"{fields['accelerators']} x {accelerator}" if accelerator else "CPU" * (fields["accelerators"] == 0)
     )
     return Row(
-        name=f"{submitter.replace('_', ' ')} {hardware}".strip() + " (open)" * (fields["division"] == "open"),
+        name=f"{submitter.replace('_', ' ')} {hardware}".strip() + "".join(f" ({mark})" for mark in marks),
         workload=benchmark.task,
         model=str(reference.model),
         inputs=reference.inputs,

@@ -39,7 +39,9 @@ def per_second(row: Row) -> float | None:
         return None
     if row.task.takes_audio:
         return row.audio_s_per_s / cost.HOUR_S if row.audio_s_per_s else None
-    listed = row.latency_s.p90_early_stopping  # all that MLPerf's table gives for SingleStream
+    listed = (
+        row.latency_s.p90_early_stopping or row.latency_s.mean
+    )  # all that MLPerf's table gives for SingleStream
     return row.samples_per_s or (1 / listed if listed else None)
 
 

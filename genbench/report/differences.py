@@ -34,7 +34,8 @@ class SpeedMetric:
         if self.tail is None:
             return row.latency_s.mean
         which = f"p{self.tail * 100:.0f}"
-        return getattr(row.latency_s, f"{which}_early_stopping") or getattr(row.latency_s, which)
+        tail = getattr(row.latency_s, f"{which}_early_stopping") or getattr(row.latency_s, which)
+        return tail or row.latency_s.mean  # all that MLPerf lists of some results
 
 
 class Difference(Record):

@@ -45,6 +45,7 @@ class Row(Record):
     source: str
     provenance: str
     result_id: str | None = None
+    mlperf_round: str | None = None  # of a published row, such as "v6.1"
     date: str | None = None
     workload: TaskName
     model: str

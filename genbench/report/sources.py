@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,7 +17,8 @@ log = logging.getLogger(__name__)
 MAX_DEPTH = 8  # from above the rounds' repositories down to a scenario's folder
 
 
-def read(paths: Sequence[Path], with_published: bool = False) -> list[Row]:
+def read(paths: Sequence[Path], published_filter: Sequence[str] | None = None) -> list[Row]:
+    """Read each path. A filter, even an empty one, adds the shipped results that it selects."""
     rows: list[Row] = []
     seen: set[Path] = set()
     empty: list[Path] = []
@@ -25,7 +27,7 @@ def read(paths: Sequence[Path], with_published: bool = False) -> list[Row]:
             raise InputError(f"{path} does not exist. Name a run folder, as a run prints it when it ends.")
         if path.is_file() and (path.parent / "run.json").is_file():
             path = path.parent
-        places = list(_results_under(path)) if path.is_dir() else [path] * (path.suffix.lower() == ".json")
+        places = list(_results_under(path)) if path.is_dir() else [path] * published.is_summary(path)
         fresh = [place for place in places if place.resolve() not in seen]
         seen.update(place.resolve() for place in places)
         new_rows = [row for place in fresh for row in _read(place)]
@@ -35,28 +37,65 @@ def read(paths: Sequence[Path], with_published: bool = False) -> list[Row]:
     if empty and not rows:
         raise InputError(
             f"{empty[0]} holds no run (a run.json) and no MLPerf result for {', '.join(published.MODELS)} "
-            "(a performance/run_1/mlperf_log_detail.txt, or a summary in JSON). Name a folder that does."
+            "(a performance/run_1/mlperf_log_detail.txt, or a round's summary). Name a folder that does."
         )
     # `compare results/*` also names the baselines, and the folder that the last comparison was written to.
     if passed_over := [str(path) for path in empty if not (path / "comparison.json").is_file()]:
         log.warning("Passed over, for holding no result: %s.", ", ".join(passed_over))
-    if with_published:
-        rows += _published_beside(rows)
+    if published_filter is not None:
+        rows += _published_beside(rows, _select(published.shipped(), published_filter))
     if not rows:
         raise InputError("There is nothing to compare. Name run folders, or pass --published.")
     return _named_apart(_one_name_for_equal_content(rows))
 
 
-def _published_beside(rows: Sequence[Row]) -> list[Row]:
+def _select(rows: Sequence[Row], terms: Sequence[str]) -> list[Row]:
+    """Terms of one kind are alternatives, and a row must match each kind that is given."""
+    selected: dict[str, set[int]] = {}
+    for term in terms:
+        matches = {place: kind for place, row in enumerate(rows) if (kind := _matches(term, row))}
+        if not matches:
+            rounds = sorted({str(row.mlperf_round) for row in rows})
+            raise InputError(
+                f"--published {term}: there is no such path, and no published result has that ID, round or "
+                f"accelerator. Give an ID such as {rows[0].result_id}, a round ({', '.join(rounds)}) or an "
+                "accelerator such as H200. `genbench compare --published` lists them all."
+            )
+        for place, kind in matches.items():
+            selected.setdefault(kind, set()).add(place)
+    return [row for place, row in enumerate(rows) if all(place in places for places in selected.values())]
+
+
+def _matches(term: str, row: Row) -> str | None:
+    """Return the field of the row that the term names, if there is one."""
+
+    def words(text: str) -> set[str]:
+        counted = re.sub(r"^(\d+) ?[x\xd7]", r"\1x ", text.casefold())
+        return set(re.findall(r"[a-z0-9]+", counted))
+
+    number = term.casefold().removeprefix("v")
+    if number == row.result_id:
+        return "result_id"
+    if f"v{number}" == row.mlperf_round:
+        return "mlperf_round"
+    return "accelerator" if set() < words(term) <= words(row.hardware if row.accelerator else "CPU") else None
+
+
+def _published_beside(rows: Sequence[Row], shipped: Sequence[Row]) -> list[Row]:
     """Return the shipped rows of these rows' workloads: in the same scenario, where MLPerf has any."""
-    shipped = published.shipped()
+
+    def identity(row: Row) -> tuple[object, ...]:
+        return row.result_id or (row.name, row.system), row.workload, row.scenario
+
     wanted = {(row.workload, row.scenario) for row in rows} & {
         (row.workload, row.scenario) for row in shipped
     }
     unmatched = {row.workload for row in rows or shipped} - {workload for workload, _ in wanted}
-    listed = {(row.result_id, row.workload, row.scenario) for row in rows}
     related = [row for row in shipped if (row.workload, row.scenario) in wanted or row.workload in unmatched]
-    return [row for row in related if (row.result_id, row.workload, row.scenario) not in listed]
+    if not related:
+        log.warning("No published result%s matches all of --published.", " of these tasks" if rows else "")
+    listed = set(map(identity, rows))
+    return [row for row in related if identity(row) not in listed]
 
 
 def _results_under(folder: Path, depth: int = 0) -> Iterator[Path]:

@@ -166,7 +166,7 @@ def remarks(entry: Entry) -> Iterator[str]:
     yield from standing.flags
     yield from row.notes
     estimate = row.latency_s.p90_early_stopping or row.latency_s.p99_early_stopping
-    if standing.metric in ("p90_latency_s", "p99_latency_s") and standing.value and not estimate:
+    if standing.metric in ("p90_latency_s", "p99_latency_s") and row.latency_s.p90 and not estimate:
         yield "Too few queries for MLPerf's early-stopping estimate: this is the plain percentile."
     for quote in standing.costs:
         if quote.missing:
@@ -198,7 +198,7 @@ def footnotes(table: Table, made: Comparison) -> list[str]:
     ]
     if any(one.machines_needed or any(quote.amount for quote in one.costs) for one in derived):
         notes.append(
-            "Where only a p90 latency is published, costs and machines assume that every output takes it."
+            "Where only a latency is published, costs and machines assume that every output takes it."
         )
     return list(dict.fromkeys(notes))
 

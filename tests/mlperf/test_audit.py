@@ -68,6 +68,17 @@ def test_a_cache_is_caught(double, monkeypatch, arguments):
     assert "The audit TEST04 failed" in run.result["warnings"][-1]
 
 
+@pytest.mark.parametrize(("workload", "minimum"), [("video", 20), ("image", 500)])
+def test_test04_has_its_own_minimum_in_an_official_offline_run(impostor, any_speed, workload, minimum):
+    run = impostor(
+        workload, "--scenario", "offline", "--mode", "performance", "--batch-size", 4, sleep_s=0.01
+    )
+    assert impostor("audit", run.folder, "--test", "TEST04", sleep_s=0).code in (0, 1)
+    trial = RunFolder(run.folder).part("audit", "TEST04")
+    assert loadgen_log.read(trial.logs("performance"))["requested_min_query_count"] == minimum
+    assert len(trial.lines()) >= minimum
+
+
 def test_speech_repeats_its_longest_clip(double, any_speed):
     run = double("speech", *UNSCORED)
     double("audit", run.folder, "--test", "TEST04")

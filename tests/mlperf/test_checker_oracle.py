@@ -203,6 +203,10 @@ def test_the_constants_are_theirs(checkout):
         config = (checkout / "compliance/TEST01" / benchmark.name / "audit.config").read_text()
         assert f"accuracy_log_rng_seed = {audit.SAMPLING_SEED}" in config
         assert re.search(rf"sampling_target = {benchmark.sampling_target}\b", config)
+        minimum = f"{benchmark.name}.Offline.min_query_count = {benchmark.test04_offline_samples}\n"
+        assert (minimum in (checkout / "compliance/TEST04/audit.config").read_text()) == (
+            "TEST04" in benchmark.audits
+        )
     assert (
         f"same_index = {audit.REPEATED_PLACE}\n" in (checkout / "compliance/TEST04/audit.config").read_text()
     )

@@ -1,7 +1,9 @@
 """MLPerf's results, in their right units. The expected figures are read from the logs and the summaries."""
 
+import csv
 import json
 import re
+import shutil
 
 import pytest
 
@@ -96,7 +98,7 @@ def test_the_shipped_table_agrees_with_the_summaries(rounds):
         (one.result_id, one.workload, one.scenario): one
         for one in sources.read(sorted(rounds.glob("*/*.json")))
     }
-    for ours in published.shipped():
+    for ours in (one for one in published.shipped() if one.result_id):
         theirs = listed[ours.result_id, ours.workload, ours.scenario]
         rate = "tokens_per_s" if ours.workload == "speech" else "samples_per_s"
         for name in (rate, "accelerators", "division"):
@@ -156,7 +158,9 @@ def test_a_folder_is_gated_on_its_own_logs(tmp_path):
 
 def test_a_run_by_mlperfs_rules_takes_its_place_among_the_published():
     listed = [
-        one for one in published.shipped() if (one.workload, one.scenario) == ("video", "single-stream")
+        one
+        for one in sources.read([], ["v6.0"])
+        if (one.workload, one.scenario) == ("video", "single-stream")
     ]
     task = {name: getattr(listed[0], name) for name in ("model", "inputs", "generation", "mlperf_comparable")}
     assert standings(row("mine", [24] * 64, **task), *listed)["mine"].rank == 4
@@ -167,7 +171,111 @@ def test_published_adds_the_runs_own_scenario_and_labels_the_run(runs, genbench,
     mine = found.pop("video")
     assert (mine["rank"], mine["differs_in"]) == (None, ["model", "inputs", "division"])
     assert {(one["workload"], one["scenario"]) for one in found.values()} == {("video", "single-stream")}
-    assert all(re.fullmatch(r"6\.0-\d{4}", one["result_id"]) for one in found.values())
+    assert {one["mlperf_round"] for one in found.values()} == {"v6.0", "v6.1"}
     assert "Not verified by MLCommons" in (tmp_path / "results/comparison/comparison.html").read_text()
     assert "not verified by MLCommons" in genbench("compare", runs / "video", "--published").said
     assert "MLCommons" not in genbench("compare", runs / "video").said
+
+
+NEW_ENTRY = {
+    "Organization": "Acme",
+    "Division": "closed",
+    "SystemName": "a box",
+    "Platform": "box_TRT",
+    "Model": "wan-2.2-t2v-a14b",
+    "MlperfModel": "text_to_video",
+    "Scenario": "SingleStream",
+    "Result": 16.5,
+    "Accuracy": "vbench_score: 70.12",
+    "accelerator_model_name": "Chip",
+    "total_accelerators": 72,
+    "errors": 0,
+    "version": "v6.1",
+    "Units": "Latency (s)",
+    "weight_data_types": "fp32",
+}
+
+
+@pytest.mark.parametrize("name", ["summary.json", "summary.csv"])
+def test_the_summaries_of_v6_1_are_read(compared, tmp_path, name):
+    cpu = {"accelerator_model_name": "N/A", "total_accelerators": 0, "Accuracy": "ACCURACY: 97.9"}
+    changes = [
+        {},
+        {"Organization": "Served", "Accuracy": "0.7028"},
+        {"Organization": "Faulty", "errors": 1},
+        {"MlperfModel": "whisper", "Scenario": "Offline", "Units": "Samples/s", **cpu},
+        {"MlperfModel": "VLM", "Scenario": "Interactive"},
+    ]
+    entries = [NEW_ENTRY | change for change in changes]
+    with (tmp_path / name).open("w", newline="") as file:
+        if name.endswith(".json"):
+            json.dump(dict(enumerate(entries)), file)
+        else:
+            csv.writer(file, quoting=csv.QUOTE_ALL).writerows([NEW_ENTRY, *(one.values() for one in entries)])
+    rows = compared(name)
+    assert {name: (one["verdict"], one["rank"] is not None) for name, one in rows.items()} == {
+        "Acme 72 x Chip (v6.1)": ("pass", True),
+        "Served 72 x Chip (v6.1)": ("pass", True),
+        "Faulty 72 x Chip (v6.1)": ("fail", False),
+        "Acme CPU (v6.1)": ("pass", False),
+    }
+    own, served, speech = (
+        rows[f"{name} (v6.1)"] for name in ("Acme 72 x Chip", "Served 72 x Chip", "Acme CPU")
+    )
+    assert (own["latency_s"]["p90_early_stopping"], own["precision"], own["notes"]) == (16.5, "fp32", [])
+    assert (served["latency_s"]["mean"], served["latency_s"]["p90_early_stopping"]) == (16.5, None)
+    assert (served["scores"], "mean latency" in served["notes"][0]) == ({"vbench": 70.28}, True)
+    assert (speech["tokens_per_s"], speech["accelerator"]) == (16.5, None)
+
+
+def test_the_shipped_rows_of_v6_1():
+    rows = sources.read([], ["v6.1"])
+    video = [one for one in rows if one.workload == "video"]
+    assert (len(video), len(rows)) == (30, 55)
+    assert [round(one.scores["vbench"], 2) for one in rows if one.verdict != "pass"] == [69.49, 69.71]
+    assert max(one.samples_per_s or 0 for one in video if one.accelerators == 8) == 0.0783824
+    assert len({(one.name, one.workload, one.scenario) for one in rows}) == 55
+
+
+def test_a_round_that_writes_its_ids_with_a_v_gets_one(summary):
+    assert summary(ID="v4.1-0003").provenance.startswith("MLPerf Inference v4.1, result v4.1-0003")
+
+
+@pytest.mark.parametrize(
+    ("terms", "wanted"),
+    [
+        (["6.0-0040"], {("v6.0", "8 x NVIDIA B200-SXM-180GB")}),
+        (["6.0", "b200"], {("v6.0", "8 x NVIDIA B200-SXM-180GB")}),
+        (["v6.1", "GB200", "4xGB300"], {("v6.1", "72 x NVIDIA GB200"), ("v6.1", "4 x NVIDIA GB300")}),
+        (["2 x NVIDIA L40S"], {("v6.0", "2 x NVIDIA L40S")}),
+    ],
+)
+def test_published_rows_are_filtered_by_id_round_and_accelerator(terms, wanted):
+    assert {(one.mlperf_round, one.hardware) for one in sources.read([], terms)} == wanted
+
+
+@pytest.mark.parametrize(
+    ("arguments", "rounds"),
+    [
+        ("--published v6.0", {"v6.0", "v6.1"}),  # here a run folder
+        ("--published=true v6.0", {"v6.0", "v6.1"}),
+        ("--published=false v6.0", set()),
+        ("--published=v6.0 v6.0", {"v6.0"}),
+        ("./v6.0 --published=v6.0", {"v6.0"}),
+        ("--published v6.1,MI355X v6.0", {"v6.1"}),
+        ("v6.0 --published 6.0 --published 6.1", {"v6.0", "v6.1"}),
+    ],
+)
+def test_the_flag_takes_a_filter_or_is_followed_by_a_run(runs, compared, tmp_path, arguments, rounds):
+    shutil.copytree(runs / "video", tmp_path / "v6.0")
+    rows = compared(*arguments.split())
+    assert rows.pop("v6.0")["kind"] == "run"
+    assert {one["mlperf_round"] for one in rows.values()} == rounds
+
+
+def test_a_filter_that_selects_nothing_is_named(runs, genbench):
+    ended = genbench("compare", "--published", "H2000")
+    assert (ended.code, "--published H2000: there is no such path" in ended.said) == (2, True)
+    assert (
+        "No published result of these tasks" in genbench("compare", runs / "video", "--published=v5.1").said
+    )

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 
 from genbench import derive, gate, machine, progress
 from genbench.drivers.loadgen import Completed
+from genbench.drivers.settings import HEADROOM, OFFLINE_SLACK
 from genbench.errors import InputError
 from genbench.mlperf.audit import outputs, speed
 from genbench.mlperf.benchmarks import BENCHMARKS
@@ -100,9 +101,24 @@ def _has_accuracy_run(folder: RunFolder) -> bool:
     return folder.run.traffic.rules == "mlperf" and bool(folder.run.scored)
 
 
+def _min_samples(test: AuditName, folder: RunFolder) -> int | None:
+    """Return the count that TEST04 puts in place of the whole set, in an official Offline run."""
+    traffic = folder.run.traffic
+    applies = (test, traffic.rules, traffic.scenario) == ("TEST04", "mlperf", "offline")
+    return BENCHMARKS[folder.run.settings.workload].test04_offline_samples if applies else None
+
+
+def _expected_samples(test: AuditName, folder: RunFolder) -> int:
+    if minimum := _min_samples(test, folder):
+        return max(
+            minimum, int(OFFLINE_SLACK * HEADROOM * derive.OFFICIAL_DURATION_S * rates.of_timing(folder))
+        )
+    return derive.performance(folder).samples or 0
+
+
 def _announce(folder: RunFolder, tests: Sequence[AuditName]) -> None:
     figures = derive.performance(folder)
-    seconds = len(tests) * (figures.duration_s or 0)
+    seconds = sum(_expected_samples(test, folder) for test in tests) / (figures.samples_per_s or 1)
     if "TEST01" in tests and not _has_accuracy_run(folder):
         seconds += min(UNTIMED_SAMPLES, len(folder.run.timed)) / (figures.samples_per_s or 1)
     log.info("%s will take about %s once the model is loaded.", " and ".join(tests), rates.in_words(seconds))
@@ -112,8 +128,10 @@ def _timed(
     test: AuditName, folder: RunFolder, trial: RunFolder, bench: Bench, pool: list[Sample], **config: int
 ) -> None:
     traffic, rate, logs = folder.run.traffic, rates.of_timing(folder), trial.logs("performance")
+    if minimum := _min_samples(test, folder):
+        config["min_query_count"] = minimum
     with (
-        progress.task(test, bench.expected_samples(len(pool), traffic, rate)) as advance,
+        progress.task(test, _expected_samples(test, folder)) as advance,
         closing(_Sampler(trial, bench.family.task, advance, 0, begin=bench.system.begin_timing)) as writer,
     ):
         try:
