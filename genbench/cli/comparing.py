@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
 
@@ -25,6 +25,8 @@ FORMATS = (".html", ".csv", ".json")
 def compare(
     *runs: Path,
     published: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
+    across: Literal["models"] | None = None,
+    trend: bool = False,
     price_per_hour: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True)] = None,
     currency: str = "USD",
     prices: Path | None = None,
@@ -42,6 +44,10 @@ def compare(
     published
         Add MLPerf's published results for the same workload and scenario. To take only some, add
         result IDs, rounds or accelerators: --published v6.1,B300.
+    across
+        Put runs of the same inputs and scoring together, whatever their model, steps or size.
+    trend
+        Chart speed, quality and memory by date, and name what changed at each lasting step.
     price_per_hour
         The whole system's price: 12 for every run named, or RUN=12 for one. May be repeated.
     currency
@@ -64,6 +70,12 @@ def compare(
         *(Path(one.rpartition("=")[2]) for one in wall_meter or ()),
     ]
     targets = _targets(output or DEFAULT_OUTPUT, read)
+    if trend:
+        if published is not None or across or price_per_hour or prices or daily_volume or wall_meter:
+            raise InputError(
+                "--trend takes only run folders, --output and --json. Leave out the other options."
+            )
+        return _trend(paths, targets, json)
 
     from genbench.cli import comparison_table
     from genbench.report import compare_page, comparison, exports, pages, sources
@@ -72,7 +84,9 @@ def compare(
     offers = prices_file.read(prices) if prices else []
     rows = sources.read(paths, published_filter)
     offers += _hourly_offers(price_per_hour or (), currency, rows)
-    made = comparison.build(_metered(rows, wall_meter or ()), offers, daily_volume)
+    made = comparison.build(
+        _metered(rows, wall_meter or ()), offers, daily_volume, across_models=bool(across)
+    )
     makers = {".html": compare_page.render, ".csv": exports.as_csv, ".json": exports.as_json}
     for target in targets:
         pages.save(target, makers[target.suffix.lower()](made))
@@ -80,6 +94,28 @@ def compare(
         print(exports.as_json(made))
     screen = console.errors if json else console.output
     comparison_table.show(made, screen)
+    screen.print(console.plain(f"\nWritten: {', '.join(map(str, targets))}"), soft_wrap=True)
+    return 0
+
+
+def _trend(paths: Sequence[Path], targets: Sequence[Path], json: bool) -> int:
+    from genbench.report import pages, sources, trend, trend_page
+
+    made = trend.read(sources.run_folders(paths))
+    makers = {".html": trend_page.render, ".csv": trend_page.as_csv, ".json": trend_page.as_json}
+    for target in targets:
+        pages.save(target, makers[target.suffix.lower()](made))
+    if json:
+        print(trend_page.as_json(made))
+    screen = console.errors if json else console.output
+    for series in made:
+        screen.print(console.plain(f"\n{trend_page.title(series)}", "bold"))
+        screen.print(console.plain(trend_page.extent(series), "dim"))
+        for step in series.steps:
+            screen.print(console.plain(trend_page.headline(step), "red" if step.is_worse else "green"))
+            screen.print(console.plain(f"  {trend_page.cause(step)}"))
+        if not series.steps:
+            screen.print(console.plain(trend_page.no_steps(series)))
     screen.print(console.plain(f"\nWritten: {', '.join(map(str, targets))}"), soft_wrap=True)
     return 0
 

@@ -11,6 +11,7 @@ from genbench import metrics
 from genbench.cli.console import plain
 from genbench.cli.summary import STYLES
 from genbench.report import comparison, wording
+from genbench.report.answers import answers
 from genbench.report.cost import money
 from genbench.report.rows import headline_scores
 
@@ -31,7 +32,7 @@ def show(made: comparison.Comparison, screen: Console) -> None:
                 screen.print(
                     plain(f"The group of {group.entries[0].row.name}: ", "yellow") + plain(group.apart)
                 )
-            for answer in wording.answers(table, group) if group.ranked else ():
+            for answer in answers(table, group) if group.ranked else ():
                 lead = plain(f"{answer.question}: {answer.name}", "bold")
                 screen.print(lead + plain(f", {answer.figure}. {answer.detail}"))
         remarks: dict[str, list[str]] = {}
@@ -88,7 +89,10 @@ def _cells(entry: comparison.Entry, table: comparison.Table) -> dict[str, Text]:
     cells = {
         "#": plain(standing.rank or "-"),
         "System": stacked(row.name, row.hardware if row.accelerator and row.kind == "run" else ""),
-        "Verdict": plain(wording.status(row.verdict).replace(" ", "\n", 1), STYLES[row.verdict]),
+        "Verdict": plain(
+            wording.verdict(entry).replace(" ", "\n", 1),
+            STYLES[row.verdict if row.checkable else "incomplete"],
+        ),
         f"{table.metric.label}\n{standing.unit}": stacked(speed, wording.speed_interval(entry)),
         RATIO: stacked(wording.ratio(gap.value), wording.certainty(gap).replace(", ", "\n"))
         if gap

@@ -3,10 +3,12 @@
 import datetime
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from genbench import metrics
-from genbench.report import charts, pages, wording
-from genbench.report.comparison import Comparison, Entry, Table
+from genbench.report import charts, pages, tradeoffs, wording
+from genbench.report.answers import answers
+from genbench.report.comparison import Comparison, Entry, Group, Table, prices_by_currency
 from genbench.report.rows import headline_scores
 from genbench.result import STANDING, Interval
 
@@ -16,7 +18,9 @@ def render(made: Comparison) -> str:
         "compare.html",
         comparison=made,
         today=datetime.date.today().isoformat(),
-        charts=lambda table: [*_cost_charts(table), *_quality_charts(table)],
+        charts=_tradeoff_charts if made.across_models else _charts,
+        side_by_side=tradeoffs.side_by_side,
+        answers=answers,
         longest_bar=_longest_bar,
         standings=STANDING,
     )
@@ -32,7 +36,7 @@ def _point(entry: Entry, value: float, text: str, span: Interval | None = None) 
         x=standing.value or 0,
         y=value,
         label=row.name,
-        hint=f"{row.name}: {wording.speed(entry)}, {text}, {wording.status(row.verdict)}",
+        hint=f"{row.name}: {wording.speed(entry)}, {text}, {wording.verdict(entry)}",
         style=f"{row.kind} {row.verdict} {'ranked' if standing.rank else 'unranked'}",
         x_span=standing.interval,
         y_span=span,
@@ -43,20 +47,59 @@ def _speed_label(table: Table) -> str:
     return f"{table.metric.label} ({table.metric.unit})"
 
 
-def _corner(table: Table, top: bool) -> str:
-    return f"Best at the {'top' if top else 'bottom'} {'left' if table.metric.is_latency else 'right'}."
+def _corner(top: bool, left: bool) -> str:
+    return f"Best at the {'top' if top else 'bottom'} {'left' if left else 'right'}."
+
+
+def _charts(table: Table) -> list[charts.Chart]:
+    return [*_cost_charts(table), *_quality_charts(table)]
+
+
+def _tradeoff_charts(table: Table) -> Iterator[charts.Chart]:
+    for group in table.groups:
+        speeds = {entry.row.name: entry.standing.value or 0 for entry in group.entries}
+        yield from _tradeoff(group, "speed", speeds, _speed_label(table), left=table.metric.is_latency)
+        for currency, amounts in prices_by_currency(group.entries).items():
+            yield from _tradeoff(
+                group, "cost", amounts, f"{currency} per {table.task.priced_unit}", left=True
+            )
+
+
+def _tradeoff(
+    group: Group, aspect: str, values: dict[str, float], label: str, left: bool
+) -> Iterator[charts.Chart]:
+    quality = {one.row.name: one.standing.quality for one in group.entries if one.standing.quality}
+    unbeaten = tradeoffs.unbeaten(
+        quality, {name: value if left else -value for name, value in values.items()}
+    )
+    points = [
+        charts.Point(
+            x=values[name],
+            y=one.value,
+            label=name,
+            hint=f"{name}: {wording.named_score(one.name, one.value)}, {wording.figure(values[name])}",
+            style="run" if name in unbeaten else "run beaten",
+        )
+        for name, one in quality.items()
+        if name in values
+    ]
+    if len(points) > 1:
+        metric = metrics.find(next(iter(quality.values())).name)
+        note = f"{_corner(metric.higher_is_better, left)} No run beats a filled point on both."
+        chart = charts.scatter(f"{metric.label} against {aspect}", points, label, metric.label, note)
+        yield replace(chart, line=sorted((point.x, point.y) for point in points if point.label in unbeaten))
 
 
 def _cost_charts(table: Table) -> Iterator[charts.Chart]:
     by_currency: dict[str | None, list[charts.Point]] = defaultdict(list)
     for entry in table.entries:
-        for quote in wording.cheapest_by_currency(entry):
+        for quote in entry.cheapest_by_currency:
             if entry.standing.value:
                 by_currency[quote.currency].append(_point(entry, quote.amount or 0, wording.price(quote)))
     for currency, points in by_currency.items():
         if len(points) > 1:
             label = f"{currency} per {table.task.priced_unit}"
-            note = _corner(table, top=False)
+            note = _corner(top=False, left=table.metric.is_latency)
             yield charts.scatter("Cost against speed", points, _speed_label(table), label, note, zero=True)
 
 
@@ -79,5 +122,8 @@ def _quality_charts(table: Table) -> Iterator[charts.Chart]:
             ]
             limits = sorted({limit for entry in scored for limit in entry.row.score_limits.get(name, ())})
             if len(points) > 1:
-                title, hint = f"{metric.label} against speed", note or _corner(table, metric.higher_is_better)
+                title, hint = (
+                    f"{metric.label} against speed",
+                    note or _corner(metric.higher_is_better, table.metric.is_latency),
+                )
                 yield charts.scatter(title, points, _speed_label(table), metric.label, hint, limits)

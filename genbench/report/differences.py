@@ -9,9 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from genbench import stats
+from genbench.names import Scenario
 from genbench.records import Record
 from genbench.report.rows import Row
-from genbench.result import Interval
+from genbench.result import Interval, Performance
+from genbench.tasks.base import Task
 
 MIN_BLOCKS = 4
 MIN_TAIL_QUERIES = 20
@@ -28,7 +30,7 @@ class SpeedMetric:
     def is_latency(self) -> bool:
         return self.unit == "s"
 
-    def of(self, row: Row) -> float | None:
+    def of(self, row: Row | Performance) -> float | None:
         if not self.is_latency:
             return getattr(row, self.name)
         if self.tail is None:
@@ -36,6 +38,18 @@ class SpeedMetric:
         which = f"p{self.tail * 100:.0f}"
         tail = getattr(row.latency_s, f"{which}_early_stopping") or getattr(row.latency_s, which)
         return tail or row.latency_s.mean  # all that MLPerf lists of some results
+
+
+def speed_metric(task: type[Task], scenario: Scenario, official: bool = False) -> SpeedMetric:
+    """Return the figure that ranks a scenario. Of latencies, MLPerf lists only a percentile."""
+    if scenario in ("offline", "server"):
+        if task.takes_audio:
+            return SpeedMetric("audio_s_per_s", "Throughput", "audio s/s")
+        return SpeedMetric("samples_per_s", "Throughput", f"{task.unit}s/s")
+    if not official:
+        return SpeedMetric("mean_latency_s", "Mean latency", "s")
+    share = 90 if scenario == "single-stream" else 99
+    return SpeedMetric(f"p{share}_latency_s", f"p{share} latency", "s", share / 100)
 
 
 class Difference(Record):

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from genbench.metrics import METRICS
@@ -29,8 +30,12 @@ def as_json(comparison: Comparison) -> str:
 
 
 def as_csv(comparison: Comparison) -> str:
-    lines, text = [_cells(entry) for entry in comparison.entries], io.StringIO()
-    writer = csv.DictWriter(text, list(lines[0]))
+    return csv_text([_cells(entry) for entry in comparison.entries])
+
+
+def csv_text(lines: Sequence[Mapping[str, Any]]) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(name for line in lines for name in line)))
     writer.writeheader()
     writer.writerows({name: _inert(cell) for name, cell in line.items()} for line in lines)
     return text.getvalue()
@@ -75,4 +80,7 @@ def _cells(entry: Entry) -> dict[str, Any]:
         "buy_or_rent": wording.buy_or_rent(standing.break_even),
         **fields(row, "joules_per_sample", "mean_watts", "energy_scope", *EVIDENCE),
         "remarks": " ".join(wording.remarks(entry)),
+        "checkable": row.checkable,
+        "tolerances": wording.tolerances(row),
+        "unbeaten_on": " ".join(standing.unbeaten_on),
     }

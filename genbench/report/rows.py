@@ -3,6 +3,7 @@
 import re
 from collections.abc import Container, Mapping, Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
@@ -37,6 +38,8 @@ class Raw(Record):
     groups: dict[int, str] = Field(default_factory=dict)
     hashes: dict[str, str] = Field(default_factory=dict)  # of the model and the inputs, whatever their names
     host: str = ""
+    folder: Path | None = None
+    missed_checks: set[str] = Field(default_factory=set)
 
 
 class Row(Record):
@@ -70,6 +73,9 @@ class Row(Record):
     score_intervals: dict[str, Interval] = Field(default_factory=dict)
     score_note: str | None = None
     score_limits: dict[str, list[float]] = Field(default_factory=dict)
+    tolerances: dict[str, float] = Field(
+        default_factory=dict
+    )  # the shares of a baseline's scores that it could lose
     samples: int | None = None
     duration_s: float | None = None
     samples_per_s: float | None = None
@@ -80,6 +86,7 @@ class Row(Record):
     joules_per_sample: float | None = None
     energy_scope: str | None = None
     energy_is_whole_system: bool = False
+    checkable: bool = True  # whether the files that its verdict rests on are still there
     barred: str | None = None  # why it cannot be ranked, whatever its verdict
     notes: list[str] = Field(default_factory=list)
     raw: Raw = Field(Raw(), exclude=True)
@@ -87,6 +94,10 @@ class Row(Record):
     @property
     def task(self) -> type[Task]:
         return TASKS[self.workload]
+
+    @property
+    def main_score(self) -> str:
+        return (headline_scores(self.task, self.scores) or self.task.main_scores)[0]
 
     @property
     def hardware(self) -> str:
@@ -117,10 +128,11 @@ def printable(text: object) -> str:
 
 
 def headline_scores(task: type[Task], scores: Container[str]) -> list[str]:
-    """Return the task's main scores, then those of other checkers. Parts of a main score are left out."""
+    """Return the main scores or their stand-ins, then those of other checkers. Their parts are left out."""
     covered = {metrics.find(name).module for name in task.main_scores}
     others = [name for name, metric in metrics.METRICS.items() if metric.module not in covered]
-    return [name for name in (*task.main_scores, *others) if name in scores]
+    stand_ins = [name for name, metric in metrics.METRICS.items() if metric.stands_in_for in task.main_scores]
+    return [name for name in (*task.main_scores, *stand_ins, *others) if name in scores]
 
 
 def score_limits(target: Mapping[str, Limits]) -> dict[str, list[float]]:
@@ -140,6 +152,7 @@ def from_run(folder: RunFolder) -> Row:
     if result.scenario == "server" and run.traffic.target_qps:
         notes.append("The offered rate was fixed, so the system may hold a higher one.")
     edited = history.run_sha256 not in (None, folder.identity())
+    lost = _lost_evidence(folder)
     weights = run.assets.get("model")
     return Row(
         name=printable(folder.path.resolve().name),
@@ -165,10 +178,12 @@ def from_run(folder: RunFolder) -> Row:
         score_intervals=accuracy.intervals or {},
         score_note=accuracy.note,
         score_limits=score_limits(run.target),
+        tolerances=result.tolerances,
         **figures.model_dump(include=COPIED_FIGURES),
         latency_s=Latency() if result.scenario == "offline" else figures.latency_s,
         energy_scope=figures.energy.scope if figures.energy else None,
-        barred="run.json was changed after the run began" if edited else None,
+        checkable=not lost,
+        barred=lost or ("run.json was changed after the run began" if edited else None),
         notes=notes,
         raw=Raw(
             latencies=latencies,
@@ -183,8 +198,20 @@ def from_run(folder: RunFolder) -> Row:
             groups={index: sample.group for index, sample in folder.samples.items()},
             hashes={"inputs": run.inputs.digest} | ({"model": weights.sha256} if weights else {}),
             host=run.settings.endpoint or run.machine.host,
+            folder=folder.path,
+            missed_checks={check.name for check in result.checks if check.status == "missed"},
         ),
     )
+
+
+def _lost_evidence(folder: RunFolder) -> str | None:
+    """Say which files are gone, if any are. Hashing those that remain is left to `verify`."""
+    kept = folder.kept()
+    if missing := sum(not folder.output(line).is_file() for line in kept.values()):
+        return f"not checkable: {missing:,} of its {len(kept):,} outputs are missing"
+    if folder.lines() and not (folder.path / "history.json").is_file():
+        return "not checkable: its history.json is missing"
+    return None
 
 
 def model_name(run: Run) -> str:

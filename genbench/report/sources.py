@@ -23,11 +23,7 @@ def read(paths: Sequence[Path], published_filter: Sequence[str] | None = None) -
     seen: set[Path] = set()
     empty: list[Path] = []
     for path in paths:
-        if not path.exists():
-            raise InputError(f"{path} does not exist. Name a run folder, as a run prints it when it ends.")
-        if path.is_file() and (path.parent / "run.json").is_file():
-            path = path.parent
-        places = list(_results_under(path)) if path.is_dir() else [path] * published.is_summary(path)
+        places = _places(path)
         fresh = [place for place in places if place.resolve() not in seen]
         seen.update(place.resolve() for place in places)
         new_rows = [row for place in fresh for row in _read(place)]
@@ -47,6 +43,20 @@ def read(paths: Sequence[Path], published_filter: Sequence[str] | None = None) -
     if not rows:
         raise InputError("There is nothing to compare. Name run folders, or pass --published.")
     return _named_apart(_one_name_for_equal_content(rows))
+
+
+def run_folders(paths: Sequence[Path]) -> list[Path]:
+    """Return the run folders at or under these paths, each once."""
+    places = {place.resolve(): place for path in paths for place in _places(path)}
+    return [place for place in places.values() if (place / "run.json").is_file()]
+
+
+def _places(path: Path) -> list[Path]:
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Name a run folder, as a run prints it when it ends.")
+    if path.is_file() and (path.parent / "run.json").is_file():
+        return [path.parent]
+    return list(_results_under(path)) if path.is_dir() else [path] * published.is_summary(path)
 
 
 def _select(rows: Sequence[Row], terms: Sequence[str]) -> list[Row]:

@@ -1,15 +1,13 @@
 """A comparison's figures in words, the same on a terminal and on the page."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 from genbench import metrics
-from genbench.report import differences
 from genbench.report.buying import BreakEven, Quote
-from genbench.report.comparison import Comparison, Entry, Group, Table
+from genbench.report.comparison import Comparison, Entry, Table
 from genbench.report.cost import HOUR_S, money
-from genbench.report.differences import Difference, SpeedMetric
+from genbench.report.differences import Difference
 from genbench.report.rows import Row, headline_scores
 
 SCENARIOS = {
@@ -19,14 +17,6 @@ SCENARIOS = {
     "multi-stream": "one group of requests at a time",
 }
 UNCHECKED = ("ungated", "unverified", "undecided")
-
-
-@dataclass(frozen=True)
-class Answer:
-    question: str
-    name: str
-    figure: str
-    detail: str
 
 
 def figure(value: float | None, digits: int = 3) -> str:
@@ -48,6 +38,23 @@ def status(value: str) -> str:
     return "quality not checked" if value in UNCHECKED else value
 
 
+def verdict(entry: Entry) -> str:
+    if not entry.row.checkable:
+        return "not checkable"
+    return (
+        "reference"
+        if entry.standing.reference_for and entry.row.verdict == "ungated"
+        else status(entry.row.verdict)
+    )
+
+
+def tolerances(row: Row) -> str:
+    labels = {name: metric.label for name, metric in metrics.METRICS.items()}
+    return ", ".join(
+        f"{labels.get(name, name)} {100 * share:g}%" for name, share in sorted(row.tolerances.items())
+    )
+
+
 def score(name: str, value: float) -> str:
     unit = metrics.find(name).unit
     return f"{value:.{2 if unit or abs(value) > 1 else 4}f}{unit}"
@@ -62,8 +69,8 @@ def title(table: Table) -> str:
 
 
 def subject(table: Table) -> str:
-    row = table.entries[0].row
-    return f"{row.model}, on {row.inputs}"
+    models = dict.fromkeys(entry.row.model for entry in table.entries)
+    return f"{'; '.join(models)}, on {table.entries[0].row.inputs}"
 
 
 def speed(entry: Entry) -> str:
@@ -115,7 +122,7 @@ def score_gap(entry: Entry) -> str:
     if not (gap := entry.standing.score_against_best) or not gap.interval:
         return ""
     row = entry.row
-    which = f"{metrics.find(row.task.main_scores[0]).label} " if len(quality(row)) > 1 else ""
+    which = f"{metrics.find(row.main_score).label} " if len(quality(row)) > 1 else ""
     if max(map(abs, gap.interval)) < 0.005:
         return f"{which}as the fastest"
     low, high = gap.interval
@@ -124,10 +131,6 @@ def score_gap(entry: Entry) -> str:
 
 def price(quote: Quote) -> str:
     return "incomplete" if quote.amount is None else f"{money(quote.amount)} {quote.currency}"
-
-
-def cheapest_by_currency(entry: Entry) -> list[Quote]:
-    return list({quote.currency: quote for quote in reversed(entry.standing.costs) if quote.amount}.values())
 
 
 def terms(quote: Quote) -> str:
@@ -163,6 +166,12 @@ def remarks(entry: Entry) -> Iterator[str]:
     step = standing.time_against_next_better
     if step and step.is_noise and standing.rank != 2:
         yield f"Its gap to {step.against}, just above it, is noise."
+    if standing.unbeaten_on:
+        yield f"No other run beats it on both quality and {', or on both quality and '.join(standing.unbeaten_on)}."
+    if standing.reference_for:
+        yield f"It was the baseline of {', '.join(standing.reference_for)}."
+    if standing.rank and row.verdict == "fail":  # across models
+        yield row.reason
     yield from standing.flags
     yield from row.notes
     estimate = row.latency_s.p90_early_stopping or row.latency_s.p99_early_stopping
@@ -178,6 +187,15 @@ def footnotes(table: Table, made: Comparison) -> list[str]:
     rows, notes = [entry.row for entry in table.entries], []
     listed = [row for row in rows if row.kind != "run"]
     notes += [f"* {row.score_note}" for row in rows if row.score_note and row.scores]
+    notes += _tolerance_notes(rows)
+    for group in table.groups:
+        if quality := group.entries[0].standing.quality:
+            notes.append(
+                f"{metrics.find(quality.name).label} is compared on the {quality.samples:,} samples that all "
+                "ranked runs scored. The ranks are by speed alone."
+            )
+        elif group.ranked and made.across_models:
+            notes.append("The ranked runs share no scored sample, so their quality is not compared.")
     if made.has_official and any(row.kind != "published" for row in rows):
         notes.append("Your own runs and result folders are not verified by MLCommons.")
     if any(entry.standing.interval for entry in table.entries):
@@ -203,57 +221,12 @@ def footnotes(table: Table, made: Comparison) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def answers(table: Table, group: Group) -> list[Answer]:
-    """Name a ranked group's fastest and cheapest rows, and the one that uses least energy."""
-    best, second = group.entries[:2]
-    gap = second.standing.time_against_best
-    assert gap
-    if gap.is_noise:
-        detail = f"A tie with {second.row.name}: the gap is within noise."
-    else:
-        detail = f"The next, {second.row.name}, takes {_excess(gap.value, gap.interval)} longer."
-    pace = f"{speed(best)} {table.metric.label.lower()}"
-    if table.metric.name == "samples_per_s":
-        pace = f"{roughly((best.standing.value or 0) * HOUR_S)} {table.task.unit}s an hour"
-    elif table.metric.name == "audio_s_per_s":
-        pace = f"{roughly(best.standing.value or 0)} hours of audio an hour"
-    fastest = Answer("Fastest that passes", best.row.name, pace, detail)
-    return [fastest, *_cheapest(group, table.metric), *_least_energy(group)]
-
-
-def _excess(times: float, interval: tuple[float, float] | None) -> str:
-    def percent(value: float) -> str:
-        return f"{value - 1:,.{1 if times < 1.1 else 0}%}"
-
-    return percent(times) + (f" ({' to '.join(map(percent, interval))})" if interval else "")
-
-
-def _cheapest(group: Group, metric: SpeedMetric) -> Iterator[Answer]:
-    """One answer for each currency: genbench knows no exchange rates."""
-    by_currency: dict[str | None, list[tuple[float, Quote, Row]]] = {}
-    for entry in group.entries:
-        for quote in cheapest_by_currency(entry):
-            by_currency.setdefault(quote.currency, []).append((quote.amount or 0, quote, entry.row))
-    for currency, priced in by_currency.items():
-        if len(priced) < 2:
-            continue
-        (lowest, quote, row), (more, _, other) = sorted(priced, key=lambda item: item[0])[:2]
-        times = differences.in_time(other, row, metric)
-        span = None
-        if times.interval and metric.tail is None:
-            scale = more / lowest / times.value
-            span = times.interval[0] * scale, times.interval[1] * scale
-        detail = f"The next, {other.name}, costs {_excess(more / lowest, span)} more."
-        if span and span[0] <= 1:
-            detail = f"A tie with {other.name}: the gap is within noise."
-        among = f" of the {len(priced)} priced in {currency}" if len(priced) < len(group.entries) else ""
-        yield Answer(f"Cheapest{among}", row.name, f"{price(quote)} per {row.task.priced_unit}", detail)
-
-
-def _least_energy(group: Group) -> Iterator[Answer]:
-    rows = [entry.row for entry in group.entries if entry.row.joules_per_sample]
-    if len(rows) > 1 and len({row.energy_is_whole_system or row.energy_scope for row in rows}) == 1:
-        row = min(rows, key=lambda row: row.joules_per_sample or 0)
-        among = f" of the {len(rows)} measured" if len(rows) < len(group.entries) else ""
-        each = f"{energy(row)} per {row.task.unit}"
-        yield Answer(f"Least energy{among}", row.name, each, f"Measured over {row.energy_scope}.")
+def _tolerance_notes(rows: Sequence[Row]) -> list[str]:
+    gated: dict[str, list[str]] = {}
+    for row in rows:
+        if row.tolerances:
+            gated.setdefault(tolerances(row), []).append(row.name)
+    each = "; ".join(f"{text} for {', '.join(names)}" for text, names in gated.items())
+    if len(gated) > 1:
+        return [f"These runs were gated with different tolerances, so their verdicts are not alike: {each}."]
+    return [f"Tolerance against the baseline: {each}."] if gated else []

@@ -1,6 +1,7 @@
 """Rows and MLPerf folders with chosen figures, so that no test depends on a clock."""
 
 import json
+import shutil
 
 import numpy as np
 
@@ -72,3 +73,23 @@ def mlperf_folder(folder, samples, seconds, accuracy="{'vbench_score': 70.5}", *
     (folder / "accuracy").mkdir()
     (folder / "accuracy" / "accuracy.txt").write_text(accuracy)
     return folder
+
+
+def history(source, root):
+    """Twenty daily copies of a run, named against their order. Speed, quality and memory each step once."""
+    random = np.random.RandomState(0)
+    for day in range(20):
+        folder = shutil.copytree(source, root / str(100 - day))
+        run, result = (json.loads((folder / name).read_text()) for name in ("run.json", "result.json"))
+        run["created"] = f"2026-03-{day + 1:02}T12:00:00"
+        if day >= 10:
+            run["machine"]["libraries"]["torch"] = "99.0"
+        result["labels"] = {"commit": f"<c{day}>"}
+        result["performance"]["latency_s"]["mean"] = random.lognormal(0, 0.02) * (
+            90 if day == 4 else 15 if day >= 10 else 10
+        )
+        result["accuracy"]["scores"] = {"vbench": 60 if day >= 13 else 70}
+        result["setup"] |= {"peak_host_bytes": 10**9 * (1 if day >= 15 else 2), "peak_device_bytes": None}
+        (folder / "run.json").write_text(json.dumps(run))
+        (folder / "result.json").write_text(json.dumps(result))
+    return root

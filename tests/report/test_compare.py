@@ -13,8 +13,8 @@ from rich.console import Console
 
 from genbench import metrics, tasks
 from genbench.cli import comparison_table
-from genbench.mlperf import published
-from genbench.report import comparison, exports, rows
+from genbench.report import comparison, exports, rows, sources
+from tests.inputs import sounds
 from tests.report.made import offer, row
 
 ODD = "=1+1 <b>"
@@ -67,7 +67,7 @@ def test_a_new_metric_is_on_every_page_and_in_every_table(double, monkeypatch, t
     page = (folders[0] / "report.html").read_text()
     assert "Glare</span><b>40.50 nits" in page
     assert "<td>Glare</td><td><b>40.50 nits" in page
-    assert "Sample 1 · Glare 41.00 nits" in page
+    assert page.index("Sample 1 · Glare 41.00 nits") < page.index("Sample 0 · Glare 40.00 nits")
     assert "40.50 nits" in double("compare", *folders, "--output", "both").said
     page = (tmp_path / "both/comparison.html").read_text()
     assert all(words in page for words in ("Glare 40.50 nits", "Glare against speed"))
@@ -114,6 +114,42 @@ def test_the_raw_records_decide_and_not_an_edited_result(runs, compared, tmp_pat
     assert "run.json was changed" in found["edited"]["not_ranked_because"]
 
 
+@pytest.mark.parametrize(
+    ("lost", "words"),
+    [("outputs/00002.mp4", "1 of its 4 outputs are missing"), ("history.json", "history.json is missing")],
+)
+def test_a_run_that_has_lost_files_is_not_checkable_and_not_ranked(runs, genbench, tmp_path, lost, words):
+    (shutil.copytree(runs / "video", tmp_path / "gutted") / lost).unlink()
+    ended = genbench("compare", "gutted", runs / "video", runs / ODD, "--json")
+    *ranked, gutted = json.loads(ended.out)["rows"]
+    assert [(one["checkable"], one["rank"]) for one in (*ranked, gutted)] == [
+        (True, 1),
+        (True, 2),
+        (False, None),
+    ]
+    assert "Not ranked: not checkable: " in ended.said
+    assert words in ended.said
+    assert ">not checkable</span>" in (tmp_path / "results/comparison/comparison.html").read_text()
+
+
+def test_a_baseline_is_the_reference_and_the_tolerance_is_shown(double, genbench, tmp_path):
+    (tmp_path / "clips").mkdir()
+    for number in range(3):
+        sounds.write(tmp_path / f"clips/{number}.wav", 0.1)
+        (tmp_path / f"clips/{number}.txt").write_text(f"this is{' very' * number} short")
+    assert double("speech", "--dataset", "clips", "--output", "before").result["verdict"] == "ungated"
+    assert (
+        double("speech", "--dataset", "clips", "--output", "after", "--baseline", "before").result["verdict"]
+        == "pass"
+    )
+    ended = genbench("compare", "before", "after", "--json")
+    rows = {one["name"]: one for one in json.loads(ended.out)["rows"]}
+    assert {one["rank"] for one in rows.values()} == {1, 2}
+    assert (rows["before"]["verdict"], rows["before"]["reference_for"]) == ("ungated", ["after"])
+    assert (rows["after"]["reference_for"], rows["after"]["tolerances"]) == ([], {"word_accuracy": 0.01})
+    assert all(words in ended.said for words in (" reference ", "baseline: Word accuracy 1% for after"))
+
+
 def test_runs_of_one_name_are_told_apart_and_one_run_counts_once(runs, compared, tmp_path):
     for machine in ("east", "west"):
         shutil.copytree(runs / "video", tmp_path / machine / "run")
@@ -151,7 +187,7 @@ def test_no_text_cell_is_a_formula_and_negative_numbers_stay_numbers(text):
 
 
 def test_eighty_columns_break_no_figure_and_no_word():
-    made = comparison.build(published.shipped(), [offer("6.0-0040"), offer("5.1-0062")], daily_volume=5000)
+    made = comparison.build(sources.read([], []), [offer("6.0-0040"), offer("5.1-0062")], daily_volume=5000)
     comparison_table.show(made, Console(file=(screen := io.StringIO()), width=80, force_terminal=True))
     for word in ("Supermicro", "19,164", "0.000642", "6.0-0098", "0.133", "5.1-0064"):
         assert word in screen.getvalue()

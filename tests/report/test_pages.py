@@ -11,6 +11,7 @@ from genbench import derive
 from genbench.report import charts, pages, run_page
 from genbench.store import RunFolder
 from tests.report.conftest import HOSTILE
+from tests.report.made import history
 
 CHROMIUMS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
 PLAY = """async video => {
@@ -130,6 +131,33 @@ def test_the_comparison_is_one_file_with_bars_intervals_and_costs(runs, genbench
     assert (found.faults, found.requests) == ([], [(tmp_path / "one.html").as_uri()])
     found.page.set_viewport_size({"width": 400, "height": 800})
     assert found.page.evaluate("document.documentElement.scrollWidth") == 400
+
+
+def test_the_page_across_models_holds_the_same_samples_side_by_side(runs, genbench, visit, tmp_path):
+    assert genbench("compare", runs, "--across", "models", "--output", "one.html").code == 0
+    shown = visit(tmp_path / "one.html")
+    assert all(words in shown.text for words in (HOSTILE, "Best quality", "No run beats a filled point"))
+    widths = "Promise.all([...document.images].map(image => image.decode().then(() => image.naturalWidth)))"
+    assert shown.page.evaluate(widths) == [64] * (4 * 2 * 3)  # samples, runs, frames
+    assert (shown.faults, [url for url in shown.requests if url.startswith("file:")]) == (
+        [],
+        [(tmp_path / "one.html").as_uri()],
+    )
+    shown.page.set_viewport_size({"width": 400, "height": 800})
+    assert shown.page.evaluate("document.documentElement.scrollWidth") == 400
+
+
+def test_the_trend_page_marks_each_step_and_keeps_labels_as_text(runs, genbench, visit, tmp_path):
+    assert (
+        genbench("compare", "--trend", history(runs / "video", tmp_path / "all"), "--output", "one.html").code
+        == 0
+    )
+    shown = visit(tmp_path / "one.html")
+    assert "commit: <c9> to <c10>" in shown.text
+    assert [shown.page.locator(part).count() for part in ("svg", "svg .mark", "circle")] == [3, 3, 60]
+    assert shown.faults == []
+    shown.page.set_viewport_size({"width": 400, "height": 800})
+    assert shown.page.evaluate("document.documentElement.scrollWidth") == 400
 
 
 def test_these_checks_catch_a_page_that_does_not_escape(runs, visit, tmp_path, monkeypatch):

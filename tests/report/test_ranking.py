@@ -5,6 +5,7 @@ import pytest
 
 from genbench.records import Scores
 from genbench.report import comparison, differences, exports, wording
+from genbench.report.answers import answers as group_answers
 from genbench.report.differences import SpeedMetric
 from genbench.result import Latency
 from tests.report.made import offer, row, standings
@@ -18,7 +19,7 @@ def ranks(*rows, **options):
 
 def answers(*rows, **options):
     (table,) = comparison.build(rows, **options).tables
-    return wording.answers(table, table.groups[0])
+    return group_answers(table, table.groups[0])
 
 
 def test_hardware_precision_and_engine_are_what_is_compared():
@@ -145,19 +146,76 @@ def test_the_intervals_hold_the_truth_about_95_times_in_100(metric, count, truth
     assert 0.9 <= np.mean(tied) <= 0.98
 
 
-def scored(name, values, judges="mlperf"):
+def scored(name, values, judges="mlperf", seconds=10, baseline=None, missed=(), **changes):
+    """An image run with these CLIP scores."""
     tally = {index: (value, 1) for index, value in enumerate(values)}
     scores = Scores(
         command="",
         judges={"judges": judges},
         inputs="",
-        outputs="",
+        outputs=name,
         samples=list(tally),
         tallies={"clip": tally},
+        baseline=baseline and baseline.raw.scores,
     )
-    plain = row(name)
-    raw = plain.raw.model_copy(update={"scores": scores, "groups": dict.fromkeys(tally, "")})
-    return plain.model_copy(update={"raw": raw})
+    plain = row(name, [seconds] * 8, workload="image", scores={"clip": np.mean(values)}, **changes)
+    known = {"scores": scores, "groups": dict.fromkeys(tally, ""), "missed_checks": set(missed)}
+    return plain.model_copy(update={"raw": plain.raw.model_copy(update=known)})
+
+
+@pytest.mark.parametrize(
+    ("own", "candidate", "rank"),
+    [
+        ({"verdict": "ungated"}, {}, 1),
+        ({"verdict": "fail"}, {}, None),
+        ({"verdict": "ungated", "checkable": False, "barred": "not checkable"}, {}, None),
+        ({"verdict": "ungated"}, {"verdict": "fail"}, None),
+        ({"verdict": "ungated"}, {"barred": "run.json was changed"}, None),
+        ({"verdict": "ungated"}, {"generation": {"steps": 4}}, None),
+    ],
+)
+def test_a_baseline_is_ranked_only_with_a_run_that_passed_against_it(own, candidate, rank):
+    before = scored("before", [30], seconds=1, **own)
+    others = scored("after", [30], baseline=before, **candidate), scored("unrelated", [30])
+    standing = standings(before, *others)["before"]
+    assert (standing.rank, standing.reference_for) == (rank, ["after"])
+
+
+def test_different_tolerances_in_one_table_are_pointed_out():
+    def notes(*shares):
+        made = comparison.build(
+            [row(name, tolerances={"vbench": share}) for name, share in zip("ab", shares, strict=True)]
+        )
+        return " ".join(wording.footnotes(made.tables[0], made))
+
+    assert "different" not in notes(0.01, 0.01)
+    assert (
+        "different tolerances, so their verdicts are not alike: VBench 1% for a; VBench 7% for b."
+        in notes(0.01, 0.07)
+    )
+
+
+def test_across_models_marks_what_no_other_run_beats_on_both():
+    rows = [
+        scored("large", [32, 33], seconds=20, model="large", verdict="ungated"),
+        scored("small", [28, 29], seconds=2, model="small", verdict="fail", missed=["baseline"]),
+        scored("old", [29, 30, 99], seconds=30, generation={"steps": 50}),  # only it scored the third sample
+        scored("blank", [40, 40], seconds=1, verdict="fail", missed=["outputs"]),
+        scored("other scoring", [40, 40], seconds=1, judges="mini"),
+        row("unscored", [1] * 8, workload="image", verdict="ungated"),
+    ]
+    offers = [offer("large", 12), offer("small", 60), offer("old", 1)]
+    marked = standings(*rows, offers=offers, across_models=True)
+    assert {name: (one.rank, one.unbeaten_on) for name, one in marked.items() if one.rank} == {
+        "small": (1, ["speed"]),
+        "large": (2, ["speed", "cost"]),
+        "old": (3, ["cost"]),
+    }
+    assert (marked["old"].quality.value, marked["old"].quality.samples) == (29.5, 2)
+    assert marked["other scoring"].differs_in == ["scoring"]
+    named = [(one.question, one.name) for one in answers(*rows, offers=offers, across_models=True)]
+    assert named == [("Fastest", "small"), ("Best quality", "large"), ("Cheapest", "old")]
+    assert [name for name, rank in ranks(*rows).items() if rank] == []
 
 
 def test_scores_are_paired_on_shared_samples_by_the_same_scoring_models():
