@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from genbench import cli, models, stats, tasks
+from genbench import cli, metrics, models, tasks
 from genbench.inputs import InputSet
+from genbench.metrics import vbench
 from genbench.models.base import Request
 from genbench.records import Sample
 from genbench.run import fit, resolve
@@ -21,7 +22,7 @@ from tests import doubles
 
 SIZES = {"video": 248, "image": 5000, "speech": 1633}
 SCORES = {
-    "video": dict.fromkeys((*stats.VBENCH_DIMENSIONS, "vbench"), 0.705),
+    "video": dict.fromkeys((*vbench.DIMENSIONS, "vbench"), 0.705),
     "image": {"clip": 31.75, "fid": 23.5},
     "speech": {"errors": 1, "words": 50},
 }
@@ -68,6 +69,16 @@ class Judge:
         return {name: {sample.index: pair for sample in measured} for name, pair in each.items()}
 
 
+def impostor_checkers(names, generation, judging):
+    name = next(
+        name
+        for name, task in tasks.TASKS.items()
+        if names[0] in (*task.main_scores, *task.default_metrics, *SCORES[name])
+    )
+    fields = {"judges", "scorer", "variant"} if name == "video" else {"judges"}
+    return [Judge(SCORES[name], judging.model_dump(include=fields))]
+
+
 def impostor_task(name, shape=None):
     class Task(tasks.TASKS[name]):
         def inputs(self, source, pack=False):
@@ -75,10 +86,6 @@ def impostor_task(name, shape=None):
                 Sample(index=index, text=f"This is sample {index}.") for index in range(SIZES[name])
             )
             return InputSet(source, samples, source, {})
-
-        def checkers(self, judging):
-            fields = {"judges", "scorer", "variant"} if name == "video" else {"judges"}
-            return [Judge(SCORES[name], judging.model_dump(include=fields))]
 
         def shape(self):
             return shape
@@ -110,6 +117,7 @@ def install(patch):
     """The reference profiles then run on any machine."""
     Clock.install(patch)
     patch.setattr(resolve, "fitted", lambda wanted, *others: wanted)
+    patch.setattr(metrics, "checkers", impostor_checkers)
     patch.setattr(fit, "check_disks", lambda wanted: None)
     for name, shape in (("video", (3, 16, 16, 3)), ("image", (16, 16, 3)), ("speech", None)):
         patch.setitem(tasks.TASKS, name, impostor_task(name, shape))

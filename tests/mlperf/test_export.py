@@ -99,7 +99,7 @@ def test_seeded_weights_are_a_marked_dry_run(impostor):
 
 def test_a_failed_run_is_refused(impostor, monkeypatch):
     monkeypatch.setitem(doubles.SCORES, "speech", {"errors": 2, "words": 50})
-    assert "it failed. word_accuracy 96 misses" in refusal(impostor, impostor("speech").folder)
+    assert "it failed. Word accuracy is 96%, which misses" in refusal(impostor, impostor("speech").folder)
 
 
 def test_a_stopped_run_is_refused_and_so_is_a_resumed_one(impostor):
