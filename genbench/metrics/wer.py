@@ -1,4 +1,4 @@
-"""Word error rate: MLPerf's for English, and Whisper's basic one for other languages."""
+"""Word error rate: MLPerf's for its own set, and with Whisper's normalisers alone for other recordings."""
 
 import re
 import unicodedata
@@ -11,6 +11,7 @@ from rapidfuzz.distance import Levenshtein
 
 from genbench.errors import BrokenOutput, InputError, first_line
 from genbench.records import AssetRecord, Generation, Judging, Measurement, Sample, Tally
+from genbench.subtitles import plain_text
 from genbench.text import decode
 
 MAX_TRANSCRIPT_BYTES = 4 << 20  # six hours of speech make about a tenth of this
@@ -20,12 +21,22 @@ MAX_JOINED_WORDS = 3
 BY_CHARACTER = frozenset({"zh", "yue", "ja", "th", "lo", "my", "km", "bo"})
 # Marks that writers may leave out: Hebrew points, and Arabic vowels with the stretching stroke.
 OPTIONAL_MARKS = re.compile("[\u0591-\u05bd\u05bf\u05c1\u05c2\u05c4\u05c5\u05c7\u064b-\u0652\u0670\u0640]")
+CHINESE = frozenset({"zh", "yue"})
+TYPOGRAPHIC_APOSTROPHE = re.compile(r"(?<=\w)[\u2018\u2019\u02bc\u00b4`](?=\w)")
+NOT_SCORED = re.compile(
+    "ignore_time_segment_in_scoring", re.IGNORECASE
+)  # the mark of Kaldi's and NIST's tools
+FILLERS = re.compile(
+    r"h*m+|mhm|u+[hm]+|huh|a+h+|eh|erm?"
+)  # more than the six that Whisper's normaliser drops
+SUBTITLE_SUFFIXES = (".srt", ".vtt")
 
 
 class WerChecker:
-    """Scores transcripts in .txt files. `language` is one of Whisper's codes."""
+    """`language` is one of Whisper's codes. `own_transcripts` is for every set but MLPerf's."""
 
-    def __init__(self, language: str = "en") -> None:
+    def __init__(self, language: str = "en", own_transcripts: bool = False) -> None:
+        self.own_transcripts = own_transcripts
         language = re.split("[-_]", language.strip().lower())[0]
         self.language = "en" if language == "english" else language
 
@@ -33,6 +44,7 @@ class WerChecker:
     def identity(self) -> dict[str, str]:
         english = self.language == "en"
         kind = "english" if english else "characters" if self.language in BY_CHARACTER else "basic"
+        kind += " for own transcripts" if self.own_transcripts else ""
         return {
             "judges": "mlperf" if english else "basic",
             "language": self.language,
@@ -49,17 +61,18 @@ class WerChecker:
         letters = [c for sample in samples[:1000] for c in (sample.text or "")[:1000] if c.isalpha()]
         if self.language == "en" and 2 * sum(c.isascii() for c in letters) < len(letters):
             raise InputError(
-                "The transcripts are mostly not in the Latin alphabet, which is all that the English "
-                "scorer keeps. Name their language with --language."
+                "The transcripts are mostly not in the Latin alphabet, but would be scored as English. "
+                "Name their language with --language."
             )
         return {}
 
     def measure(
         self, outputs: Sequence[tuple[Sample, Path]], device: str
     ) -> Iterator[tuple[int, Measurement | BrokenOutput]]:
+        read = _read_lines if self.own_transcripts else read_transcript
         for sample, path in outputs:
             try:
-                yield sample.index, self.compare(sample.text, read_transcript(path))
+                yield sample.index, self.compare(sample.text, read(path))
             except BrokenOutput as broken:
                 yield sample.index, broken
 
@@ -69,7 +82,7 @@ class WerChecker:
         wer: Tally = {}
         accuracy: Tally = {}
         for sample in measured:
-            if sample.text is not None:
+            if self._is_scored(sample.text):
                 measurement = measurements[sample.index]
                 errors, words = measurement["errors"], measurement["words"]
                 wer[sample.index] = (100.0 * errors, words)
@@ -81,26 +94,53 @@ class WerChecker:
         said, heard = self.words(reference or ""), self.words(hypothesis)
         pair = forgive_compounds(said, heard) if self.language == "en" else (said, heard)
         return {
-            "errors": 0 if reference is None else _distance(*pair),
+            "errors": _distance(*pair) if self._is_scored(reference) else 0,
             "words": len(said),
             "reference": " ".join(said),
             "hypothesis": " ".join(heard),
         }
 
+    def expects_words(self, reference: str | None) -> bool:
+        """Return whether a blank output is a fault. It is not for a reference of fillers and tags alone."""
+        try:
+            words = self._own_words(reference or "")
+        except BrokenOutput:
+            return True
+        return not all(self.language == "en" and FILLERS.fullmatch(word) for word in words)
+
     def words(self, text: str) -> list[str]:
+        if self.own_transcripts:
+            return self._own_words(text)
         if self.language == "en":
             # MLPerf deletes other characters rather than spacing them: "3.5" is 35, and "café" is "caf".
-            kept = re.sub(r"[^a-z0-9 '$%+-]", "", text.lower())
-            try:
-                return _english_normaliser()(kept).split()
-            except (AssertionError, ValueError) as error:  # a number past Python's limit of 4,300 digits
-                raise BrokenOutput(f"Whisper's normaliser fails on {kept[:40]!r}...") from error
+            return _english_words(re.sub(r"[^a-z0-9 '$%+-]", "", text.lower()))
+        return self._other_words(text)
+
+    def _own_words(self, text: str) -> list[str]:
+        text = NOT_SCORED.sub(" ", plain_text(text))
+        if self.language == "en":
+            visible = "".join(character for character in text if unicodedata.category(character) != "Cf")
+            return _english_words(TYPOGRAPHIC_APOSTROPHE.sub("'", visible))
+        words = self._other_words(text)
+        return list(_simplified("".join(words))) if self.language in CHINESE else words
+
+    def _other_words(self, text: str) -> list[str]:
         words = _basic_words(text.replace("I", "\u0131") if self.language in ("tr", "az") else text)
         return list("".join(words)) if self.language in BY_CHARACTER else words
+
+    def _is_scored(self, reference: str | None) -> bool:
+        if reference is None:
+            return False
+        return not (self.own_transcripts and NOT_SCORED.search(reference) and not self.words(reference))
 
 
 def read_transcript(path: Path) -> str:
     """Return the text on one line, as other tools write a line for each segment."""
+    text = _read_lines(path)
+    return plain_text(text) if path.suffix.lower() in SUBTITLE_SUFFIXES else re.sub(r"[\r\n\t]+", " ", text)
+
+
+def _read_lines(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_TRANSCRIPT_BYTES + 1)
@@ -108,14 +148,13 @@ def read_transcript(path: Path) -> str:
             raise BrokenOutput(
                 f"{path.name} is over {MAX_TRANSCRIPT_BYTES >> 20} MiB, too long for a transcript"
             )
-        text = decode(data)
+        return decode(data)
     except FileNotFoundError:
         raise BrokenOutput(f"{path.name} is missing") from None
     except OSError as error:
         raise BrokenOutput(f"{path.name} cannot be read ({error.strerror})") from error
     except ValueError as error:
         raise BrokenOutput(f"{path.name} is not text ({first_line(error)}). Save it as UTF-8") from error
-    return re.sub(r"[\r\n\t]+", " ", text)
 
 
 def forgive_compounds(reference: list[str], hypothesis: list[str]) -> tuple[list[str], list[str]]:
@@ -144,6 +183,25 @@ def _distance(reference: list[str], hypothesis: list[str]) -> int:
     return Levenshtein.distance([numbers[word] for word in reference], [numbers[word] for word in hypothesis])
 
 
+def _english_words(text: str) -> list[str]:
+    try:
+        return _english_normaliser()(text).split()
+    except (AssertionError, ValueError) as error:  # a number past Python's limit of 4,300 digits
+        raise BrokenOutput(f"Whisper's normaliser fails on {text[:40]!r}...") from error
+
+
+def _simplified(chinese: str) -> str:
+    # OpenCC leaves Taiwan's form of the particle zhe, as Simplified text has that character in other words.
+    return _to_simplified()(chinese).replace("\u8457", "\u7740")
+
+
+@cache
+def _to_simplified() -> Callable[[str], str]:
+    import opencc
+
+    return opencc.OpenCC("t2s").convert
+
+
 @cache
 def _english_normaliser() -> Callable[[str], str]:
     from whisper.normalizers import EnglishTextNormalizer  # imports torch
@@ -169,4 +227,4 @@ def _basic_words(text: str) -> list[str]:
 
 
 def checker(generation: Generation, judging: Judging) -> WerChecker:
-    return WerChecker(generation.language or "en")
+    return WerChecker(generation.language or "en", judging.own_transcripts)
