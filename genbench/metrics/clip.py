@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from genbench import media
 from genbench.errors import BrokenOutput, InputError
 from genbench.metrics import clip_model, image_batches, scoring_models
 from genbench.records import AssetRecord, Generation, Judging, Measurement, Sample, Tally
@@ -37,7 +38,10 @@ class ClipChecker:
             return (clip.embed_images(pixels) * clip.embed_texts(_captions(samples))).sum(dim=1)
 
         yield from image_batches.measure(
-            outputs, clip.preprocess, cosines, lambda cosine: {"clip": 100 * cosine.item()}
+            outputs,
+            lambda path: clip.preprocess(media.read_image(path)),
+            cosines,
+            lambda cosine, _: {"clip": 100 * cosine.item()},
         )
 
     def summarise(

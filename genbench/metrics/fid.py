@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from genbench import assets, seeded
+from genbench import assets, media, seeded
 from genbench.errors import BrokenOutput, InputError
 from genbench.metrics import frechet, image_batches, inception, scoring_models
 from genbench.records import AssetRecord, Generation, Judging, Measurement, Sample, Tally
@@ -81,7 +81,7 @@ class FidChecker:
             return rows.where(rows.any(dim=1, keepdim=True), torch.nan)  # a dead network has no score
 
         yield from image_batches.measure(
-            outputs, lambda image: _preprocess(image, spec.input_size), features, _encode
+            outputs, lambda path: _preprocess(media.read_image(path), spec.input_size), features, _encode
         )
 
     def summarise(
@@ -109,7 +109,7 @@ def _preprocess(image: Image.Image, size: int) -> torch.Tensor:
     return 2 * nn.functional.interpolate(pixels, (size, size), mode="bilinear", antialias=False)[0] - 1
 
 
-def _encode(features: torch.Tensor) -> Measurement:
+def _encode(features: torch.Tensor, sample: Sample) -> Measurement:
     return {"features": base64.b64encode(features.numpy().astype("<f4").tobytes()).decode()}
 
 

@@ -1,13 +1,13 @@
-"""Passing image files through a scoring model, a few at a time."""
+"""Passing output files through a scoring model, a few at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
-from PIL import Image
+from torch.utils.data import default_collate
 
-from genbench import media
 from genbench.errors import BrokenOutput
 from genbench.records import Measurement, Sample
 
@@ -16,15 +16,19 @@ BATCH_IMAGES = 16
 
 def measure(
     outputs: Sequence[tuple[Sample, Path]],
-    preprocess: Callable[[Image.Image], torch.Tensor],
-    network: Callable[[torch.Tensor, list[Sample]], torch.Tensor],
-    record: Callable[[torch.Tensor], Measurement],
+    read: Callable[[Path], Any],
+    network: Callable[[Any, list[Sample]], torch.Tensor],
+    record: Callable[[torch.Tensor, Sample], Measurement],
 ) -> Iterator[tuple[int, Measurement | BrokenOutput]]:
-    """`network` gives a row for each preprocessed image, and `record` makes a measurement of a finite row."""
+    """Yield a measurement of each output, or what is wrong with it.
 
-    def read(output: tuple[Sample, Path]) -> torch.Tensor | BrokenOutput:
+    `read` gives a file's tensors, `network` gives a row for each file of a batch of those, and `record` makes a
+    measurement of a finite row.
+    """
+
+    def try_read(output: tuple[Sample, Path]) -> Any:
         try:
-            return preprocess(media.read_image(output[1]))
+            return read(output[1])
         except BrokenOutput as fault:
             return fault
 
@@ -33,7 +37,7 @@ def measure(
         for start in range(0, len(outputs), BATCH_IMAGES):
             batch = outputs[start : start + BATCH_IMAGES]
             readable = []
-            for (sample, path), pixels in zip(batch, pool.map(read, batch), strict=True):
+            for (sample, path), pixels in zip(batch, pool.map(try_read, batch), strict=True):
                 if isinstance(pixels, BrokenOutput):
                     yield sample.index, pixels
                 else:
@@ -43,10 +47,10 @@ def measure(
             samples, paths, images = zip(*readable, strict=True)
             # cuDNN's default, TF32, would make a score depend on the device that computed it.
             with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                rows = network(torch.stack(images), list(samples)).cpu()
+                rows = network(default_collate(list(images)), list(samples)).cpu()
             for sample, path, row in zip(samples, paths, rows, strict=True):
                 if row.isfinite().all():
-                    yield sample.index, record(row)
+                    yield sample.index, record(row, sample)
                 else:
                     fault = f"{path.name} cannot be measured: the network's output is all zeros or not finite"
                     yield sample.index, BrokenOutput(fault)

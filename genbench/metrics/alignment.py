@@ -1,0 +1,120 @@
+"""How well images and videos follow their prompts. Importing this does not import torch."""
+
+import base64
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from genbench import media
+from genbench.errors import BrokenOutput, InputError
+from genbench.metrics import prompt_match
+from genbench.records import AssetRecord, Generation, Judging, Measurement, Sample, Tally
+
+FRAMES = 4  # of a video, from the middles of equal spans
+
+
+@dataclass(frozen=True)
+class AlignmentChecker:
+    """A measurement holds the embeddings of an output and of its prompt, and a digest of the prompt's tokens."""
+
+    judges: str = "mlperf"
+    model: str | None = None  # a Hub id or a folder; None: the CLIP among the scoring models
+    video: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.model or ("ViT-B-32" if self.judges == "mlperf" else self.judges)
+
+    @property
+    def identity(self) -> dict[str, str]:
+        return {"alignment": self.name}
+
+    def prepare(self, samples: Sequence[Sample]) -> dict[str, AssetRecord]:
+        from genbench.metrics import alignment_model, clip_model
+
+        return alignment_model.prepare(self.model) if self.model else clip_model.prepare(self.judges)
+
+    def measure(
+        self, outputs: Sequence[tuple[Sample, Path]], device: str
+    ) -> Iterator[tuple[int, Measurement | BrokenOutput]]:
+        import torch
+
+        from genbench.metrics import alignment_model, clip_model, image_batches
+
+        prompts = {sample.index: sample.text for sample, _ in outputs if sample.text and sample.text.strip()}
+        yield from ((sample.index, {}) for sample, _ in outputs if sample.index not in prompts)
+        if not prompts:
+            return
+        clip = (
+            alignment_model.Clip(self.model, device) if self.model else clip_model.Clip(self.judges, device)
+        )
+
+        def read(path: Path) -> Any:
+            return [clip.preprocess(image) for image in self._images(path)]
+
+        def embed(frames: list[Any], samples: list[Sample]) -> torch.Tensor:
+            # The mean of unit vectors is not scaled again, so its product with the prompt is the mean cosine.
+            images = torch.stack([clip.embed_images(pixels) for pixels in frames]).mean(dim=0)
+            return torch.stack(
+                [images, clip.embed_texts([prompts[sample.index] for sample in samples])], dim=1
+            )
+
+        def record(embeddings: torch.Tensor, sample: Sample) -> Measurement:
+            tokens = clip.tokenize([prompts[sample.index]]).numpy().tobytes()
+            return {
+                "embeddings": base64.b64encode(embeddings.numpy().astype("<f2").tobytes()).decode(),
+                "tokens": hashlib.sha256(tokens).hexdigest()[:16],
+            }
+
+        prompted = [(sample, path) for sample, path in outputs if sample.index in prompts]
+        yield from image_batches.measure(prompted, read, embed, record)
+
+    def summarise(
+        self, measured: Sequence[Sample], measurements: Mapping[int, Measurement]
+    ) -> dict[str, Tally]:
+        """Return `alignment` and `prompt_match`, whose weights sum to 1 for each distinct prompt."""
+        indices = sorted(sample.index for sample in measured if (sample.text or "").strip())
+        if not indices:
+            return {}
+        digests, pairs = zip(*(_decode(measurements[index], index) for index in indices), strict=True)
+        outputs, prompts = np.stack(pairs, axis=1).astype(np.float64)
+        cosines = np.einsum("ij,ij->i", outputs, prompts).tolist()
+        tallies = {
+            "alignment": {index: (cosine, 1.0) for index, cosine in zip(indices, cosines, strict=True)}
+        }
+        # Prompts that differ only in case, or beyond the model's last token, are one prompt to it.
+        _, first, own, repeats = np.unique(
+            digests, return_index=True, return_inverse=True, return_counts=True
+        )
+        if len(first) >= prompt_match.MIN_PROMPTS and (self.model or self.judges == "mlperf"):
+            shares = prompt_match.shares(outputs, prompts[first], own).tolist()
+            rows = zip(indices, shares, (1 / repeats[own]).tolist(), strict=True)
+            tallies["prompt_match"] = {index: (share * weight, weight) for index, share, weight in rows}
+        return tallies
+
+    def _images(self, path: Path) -> list[Image.Image]:
+        if not self.video:
+            return [media.read_image(path)]
+        frames = media.read_video(path).frames
+        middles = (int((span + 0.5) * len(frames) / FRAMES) for span in range(FRAMES))
+        return [Image.fromarray(frames[middle].to_ndarray(format="rgb24")) for middle in middles]
+
+
+def _decode(measurement: Measurement, index: int) -> tuple[str, np.ndarray]:
+    try:
+        return measurement["tokens"], np.frombuffer(
+            base64.b64decode(measurement["embeddings"]), "<f2"
+        ).reshape(2, -1)
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"The stored alignment measurement of sample {index} is damaged. Delete it and score the outputs again."
+        ) from error
+
+
+def checker(generation: Generation, judging: Judging) -> AlignmentChecker:
+    return AlignmentChecker(judging.judges, judging.alignment_model, video=generation.frames is not None)

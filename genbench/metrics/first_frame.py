@@ -1,0 +1,57 @@
+"""How well the first frame of a video keeps the input image. Importing this does not import torch."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import ImageOps
+
+from genbench import media
+from genbench.errors import BrokenOutput
+from genbench.inputs import images
+from genbench.metrics import similarity
+from genbench.records import AssetRecord, Generation, Judging, Measurement, Sample, Tally
+
+
+class FirstFrameChecker:
+    """The SSIM of the first frame and the input, scaled and cropped about its centre to the frame's size."""
+
+    @property
+    def identity(self) -> dict[str, str]:
+        return {}
+
+    def prepare(self, samples: Sequence[Sample]) -> dict[str, AssetRecord]:
+        return {}
+
+    def measure(
+        self, outputs: Sequence[tuple[Sample, Path]], device: str
+    ) -> Iterator[tuple[int, Measurement | BrokenOutput]]:
+        for sample, path in outputs:
+            try:
+                yield sample.index, {"ssim": _ssim(path, sample.image)} if sample.image else {}
+            except BrokenOutput as broken:
+                yield sample.index, broken
+
+    def summarise(
+        self, measured: Sequence[Sample], measurements: Mapping[int, Measurement]
+    ) -> dict[str, Tally]:
+        tally = {
+            sample.index: (measurements[sample.index]["ssim"], 1.0) for sample in measured if sample.image
+        }
+        return {"first_frame": tally} if tally else {}
+
+
+def _ssim(video: Path, image: str) -> float:
+    frame = media.read_video(video).frames[0]
+    size = (frame.width, frame.height)
+    if min(size) < similarity.MIN_SSIM_SIDE:
+        raise BrokenOutput(
+            f"{video.name} is {frame.width} x {frame.height}, too small to compare with its input"
+        )
+    return similarity.ssim(
+        frame.to_ndarray(format="rgb24"), np.asarray(ImageOps.fit(images.read(image), size))
+    )
+
+
+def checker(generation: Generation, judging: Judging) -> FirstFrameChecker:
+    return FirstFrameChecker()

@@ -1,0 +1,88 @@
+"""How far one image or video is from another: PSNR, SSIM and LPIPS. Importing this does not import torch."""
+
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from genbench import assets
+from genbench.metrics import scoring_models
+from genbench.metrics.fidelity import psnr_db
+from genbench.records import AssetRecord
+
+if TYPE_CHECKING:
+    import torch
+
+MIN_SSIM_SIDE = 11  # pixels: its window
+MIN_LPIPS_SIDE = 31  # pixels: AlexNet's last layers are then one cell wide
+
+ALEXNET_FILE = "alexnet-owt-7be5be79.pth"
+ALEXNET_CHECKSUM = "sha256:7be5be79"
+
+Lpips = Callable[[np.ndarray, np.ndarray], float]  # of two uint8 images
+
+
+def between(ours: np.ndarray, theirs: np.ndarray, lpips: Lpips | None = None) -> dict[str, float]:
+    """Compare two uint8 RGB images, or videos with the frames first. Return {} if their shapes differ.
+
+    `ssim` and `lpips` are means over the frames, and are left out for frames that are too small for them.
+    """
+    if ours.shape != theirs.shape or not ours.size:
+        return {}
+    pairs = [(ours, theirs)] if ours.ndim == 3 else list(zip(ours, theirs, strict=True))
+    scores = {"psnr": psnr_db(ours, theirs)}
+    for name, compare, min_side in (("ssim", ssim, MIN_SSIM_SIDE), ("lpips", lpips, MIN_LPIPS_SIDE)):
+        if compare and min(ours.shape[-3:-1]) >= min_side:
+            scores[name] = fmean(compare(*pair) for pair in pairs)
+    return scores
+
+
+def ssim(ours: np.ndarray, theirs: np.ndarray) -> float:
+    """Return the SSIM of two uint8 RGB images of one size."""
+    from torchmetrics.functional.image import structural_similarity_index_measure
+
+    return float(structural_similarity_index_measure(_batch(ours), _batch(theirs), data_range=1.0))  # type: ignore[arg-type]
+
+
+def fetch_lpips() -> dict[str, AssetRecord]:
+    """Download and verify AlexNet's weights. LPIPS's own few come with torchmetrics."""
+    return scoring_models.records([assets.fetch(_alexnet())])
+
+
+def load_lpips(device: str) -> Lpips | None:
+    """Return LPIPS for `between`, or None if its weights are not on disk. It never downloads."""
+    if not Path(_alexnet().file).is_file():
+        return None
+    import torch
+    from torchmetrics.image import LearnedPerceptualImagePatchSimilarity
+
+    fetch_lpips()  # only verifies, before torchvision unpickles the file
+    metric = LearnedPerceptualImagePatchSimilarity("alex", normalize=True, sync_on_compute=False).to(device)
+
+    @torch.no_grad()
+    def lpips(ours: np.ndarray, theirs: np.ndarray) -> float:
+        metric.reset()
+        metric.update(_batch(ours).to(device), _batch(theirs).to(device))
+        return float(metric.compute())
+
+    return lpips
+
+
+def _alexnet() -> assets.Asset:
+    """Return the asset. Its place is PyTorch's hub cache, as torchmetrics looks nowhere else."""
+    import torch
+
+    return assets.Asset(
+        file=str(Path(torch.hub.get_dir(), "checkpoints", ALEXNET_FILE).absolute()),
+        source=f"https://download.pytorch.org/models/{ALEXNET_FILE}",
+        licence="BSD-3-Clause",
+        checksum=ALEXNET_CHECKSUM,
+    )
+
+
+def _batch(image: np.ndarray) -> "torch.Tensor":
+    import torch
+
+    return torch.from_numpy(image.astype(np.float32)).permute(2, 0, 1)[None] / 255
