@@ -63,7 +63,8 @@ def hide_host_packages() -> None:
     """Old transformers would import genbench's newer copies of these, and reject them or be rejected."""
     hidden = ["accelerate", "kernels", "peft", "torchao", "flash_attn", "deepspeed", "tensorflow", "jax"]
     if importlib.metadata.version("transformers").startswith("4.33."):
-        hidden.append("tokenizers")  # Tag2Text uses the pure Python tokenizer
+        # Tag2Text uses the pure Python tokenizer. With sentencepiece in sight, 4.33 imports tokenizers at once.
+        hidden += ["tokenizers", "sentencepiece"]
     modules: dict[str, Any] = sys.modules
     modules.update(dict.fromkeys(hidden))
 
