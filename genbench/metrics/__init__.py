@@ -46,6 +46,9 @@ METRICS = {
     "fid": Metric(
         "FID", "fid", higher_is_better=False, tolerance=0.02, by_sample=False, needs_reference=True
     ),
+    "alignment": Metric("Alignment", "alignment", tolerance=0.02, sufficient=False),
+    "prompt_match": Metric("Prompt match", "alignment", sufficient=False),
+    "first_frame": Metric("First frame", "first_frame", tolerance=0.02, sufficient=False),
     # These have no checker: they say how far each output is from the baseline's.
     "psnr": Metric("PSNR", None, " dB", sufficient=False),
     "ssim": Metric("SSIM", None, sufficient=False),
