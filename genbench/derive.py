@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median
 from typing import Any
 
-from genbench import changes, gate, loadgen_log, metrics, quality, speed, stats
+from genbench import changes, gate, loadgen_log, metrics, quality, readings, speed, stats
 from genbench.assets import digest
 from genbench.records import Deviation, Finished, History, Pace, Run, Sample, Scores, Startup, Usage, Work
 from genbench.result import (
@@ -27,6 +27,7 @@ MAX_REMADE = 0.05  # of the timed outputs
 DRIFT = 0.1  # between the medians of the first and the last third
 DRIFT_SAMPLES = 12
 OFFICIAL_DURATION_S = 600
+TRACED_CLIP_S = 30
 
 
 def timed_lines(folder: RunFolder, history: History) -> list[Finished]:
@@ -196,7 +197,8 @@ def _performance(folder: RunFolder, history: History, timed: Sequence[Finished],
 
     logged_tokens = None if any(line.loop for line in timed) else log.get("result_tokens_per_second")
     stages = {stage: fmean(line.stages_s.get(stage, 0) for line in timed) for stage in timed[0].stages_s}
-    energy = timing.usage.energy
+    energy, telemetry = timing.usage.energy, timing.usage.telemetry
+    as_traced = all(_as_traced(folder.samples[line.index]) for line in timed)
     return Performance(
         samples=len(timed),
         duration_s=max((line.issued_s or 0) + (line.latency_s or 0) for line in timed),
@@ -212,7 +214,20 @@ def _performance(folder: RunFolder, history: History, timed: Sequence[Finished],
         energy=energy,
         joules_per_sample=energy.joules / len(timed) if energy else None,
         mean_watts=energy.joules / energy.seconds if energy else None,
+        gpus=telemetry and readings.summary(telemetry, rate if as_traced else None),
     )
+
+
+def _as_traced(sample: Sample) -> bool:
+    """Whether a sample is of the size whose FLOPs were counted: the run's own, or one window of audio."""
+    return not (sample.width or sample.height) and (sample.seconds or 0) <= TRACED_CLIP_S
+
+
+def _working_share(run: Run, timed: Sequence[Finished], duration_s: float | None) -> float | None:
+    """The share of the timed phase in which the system had work. In Server, the offered load decides that."""
+    if run.traffic.scenario == "server" or not duration_s:
+        return None
+    return 1.0 if run.traffic.scenario == "offline" else sum(query_latencies(timed)) / duration_s
 
 
 def pace(folder: RunFolder) -> Pace | None:
@@ -328,6 +343,8 @@ def _warnings(
                 f"Latency drifted by {drift:+.0%} from the first third of the run to the last. Look for thermal "
                 "throttling, a power cap or another process, and time it again."
             )
+    if performance.gpus:
+        found += readings.warnings(performance.gpus, _working_share(run, timed, performance.duration_s))
     if (performance.stall_s or 0) > 0.01 * (performance.duration_s or 0):
         found.append(
             f"The system waited {performance.stall_s:.3g} s for outputs to be saved, and its throughput is the "

@@ -1,4 +1,4 @@
-"""Energy from the accelerators' and the CPU's own counters, through zeus.
+"""Energy from the accelerators' and the CPU's own counters: NVML, ROCm's AMD SMI and RAPL.
 
 Every call into a driver is made in a daemon thread, so one that fails or hangs costs its own figure and no more.
 """
@@ -8,18 +8,19 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-from genbench import threads
+from genbench import sensors, telemetry, threads
+from genbench.readings import Telemetry
 from genbench.records import Energy
 
 log = logging.getLogger(__name__)
 
-# The second is where zeus has a container mount the host's, which Docker hides.
+# Docker hides the first, so a container mounts the host's at the second, as it would for the zeus package.
 RAPL_FOLDERS = (Path("/sys/class/powercap/intel-rapl"), Path("/zeus_sys/class/powercap/intel-rapl"))
 POLL_S = 5.0
 OPEN_WAIT_S = 20.0
@@ -64,9 +65,13 @@ class Tally:
 
 
 class Meter:
-    """Counts from `start` to `stop`, any number of times. `devices` are torch's names."""
+    """Counts from `start` to `stop`, any number of times. `devices` are torch's names.
+
+    It follows the same devices' sensors too, and `stop` leaves their readings in `telemetry`.
+    """
 
     def __init__(self, devices: Sequence[str], cpu: bool = True) -> None:
+        self._sampler, self.telemetry = telemetry.Sampler(devices), Telemetry()
         self._counters: dict[str, Counter] = {}
         self._absent: dict[str, str] = {}  # name -> why
         self._following: dict[Counter, Future[float]] = {}
@@ -80,13 +85,6 @@ class Meter:
                 self._absent[device] = "genbench reads no counter of its kind"
         if cpu and (folder := next((folder for folder in RAPL_FOLDERS if _exists(folder)), None)):
             openers["the CPU"] = partial(_processors, folder)
-        if not openers:
-            return
-        if not find_spec("zeus"):
-            log.info(
-                "Energy is not measured. To read this machine's counters: pip install 'genbench[energy]'"
-            )
-            return
         failed = {}
         for name, opener in openers.items():
             try:
@@ -95,9 +93,15 @@ class Meter:
             except Exception as error:
                 failed[name] = _why(error)
         self._absent |= failed
+        self.left_out = dict(self._absent)  # with those that failed during the last timing
         _tell(failed)
 
+    @property
+    def has_counters(self) -> bool:
+        return bool(self._counters)
+
     def start(self) -> None:
+        self._sampler.start()
         self._stopping.set()  # ends the threads of a timing that was never stopped
         self._stopping, self._following = threading.Event(), {}
         firsts = {counter: threads.start(partial(Tally, counter)) for counter in self._counters.values()}
@@ -108,6 +112,7 @@ class Meter:
             self._following[counter] = threads.start(partial(_follow, in_time, self._stopping))
 
     def stop(self) -> Energy | None:
+        self.telemetry = self._sampler.stop()
         following, self._following = self._following, {}
         seconds = time.monotonic() - self._began
         self._stopping.set()
@@ -124,9 +129,10 @@ class Meter:
             except Exception as error:
                 failed[counter.name] = _why(error)
         _tell(failed)
+        self.left_out = self._absent | failed
         if not joules:
             return None
-        parts, left_out = ", ".join(counter.part for counter in joules), ", ".join(self._absent | failed)
+        parts, left_out = ", ".join(counter.part for counter in joules), ", ".join(self.left_out)
         return Energy(
             joules=sum(joules.values()),
             seconds=seconds,
@@ -167,79 +173,82 @@ def _exists(folder: Path) -> bool:
 
 
 def _accelerator(device: str) -> list[Counter]:
-    """Found by identity, not by number: torch, NVML and AMD SMI each have their own order, and their own masks."""
     import torch
 
-    card = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}"  # type: ignore[attr-defined,unused-ignore]
-        return [_amd(device, address)]
-    return [_nvidia(device, f"GPU-{card.uuid}")]
+    properties = torch.cuda.get_device_properties(device)
+    return [(_amd if torch.version.hip else _nvidia)(device, properties)]
 
 
-def _nvidia(device: str, uuid: str) -> Counter:
+def _nvidia(device: str, properties: Any) -> Counter:
     import pynvml
-    from zeus.device.gpu.nvidia import NVIDIAGPU, nvml_is_available
 
-    if not nvml_is_available():
-        raise Unusable("NVML cannot be loaded: in a container, add the driver capability `utility`")
     try:
-        index = pynvml.nvmlDeviceGetIndex(pynvml.nvmlDeviceGetHandleByUUID(uuid))
+        handle = sensors.nvml_handle(properties)
     except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
+            raise Unusable(
+                "NVML cannot be loaded: in a container, add the driver capability `utility`"
+            ) from None
         raise Unusable(f"NVML says {error}; a MIG slice has no counter, so use a whole GPU") from None
-    gpu = NVIDIAGPU(index)
-    if not gpu.supports_get_total_energy_consumption():
+    if pynvml.nvmlDeviceGetArchitecture(handle) < pynvml.NVML_DEVICE_ARCH_VOLTA:
         raise Unusable("GPUs before Volta have no counter")
-    gpu.get_total_energy_consumption()
-    return Counter(
-        device, f"GPU {index} ({gpu.get_name()})", lambda: gpu.get_total_energy_consumption() / 1e3
-    )
-
-
-def _amd(device: str, address: str) -> Counter:
-    from zeus.device.gpu.amd import AMDGPU, amdsmi, amdsmi_is_available
-
-    if not amdsmi_is_available():
-        raise Unusable("AMD SMI cannot be loaded: install the amdsmi that matches ROCm, and set ROCM_PATH")
-    handles = amdsmi.amdsmi_get_processor_handles()
-    # The partitions of one card differ only in their PCI function, and share the first one's counter.
-    matches = [handle for handle in handles if amdsmi.amdsmi_get_gpu_device_bdf(handle).startswith(address)]
-    if not matches:
-        raise Unusable(f"AMD SMI lists no GPU at {address}")
-    gpu = AMDGPU(amdsmi.amdsmi_get_gpu_enumeration_info(matches[0])["hip_id"])
-    power = amdsmi.amdsmi_get_power_info(gpu.handle)
-    readings = (power.get("average_socket_power"), power.get("current_socket_power"))
-    watts = next((value for value in readings if isinstance(value, int) and value), 0)  # else "N/A"
-    counter = Counter(
-        device,
-        f"GPU {address} ({gpu.get_name()}{', both dies' if 'MI250' in gpu.get_name() else ''})",
-        lambda: gpu.get_total_energy_consumption() / 1e3,
-    )
-    before = counter.joules()
-    time.sleep(AMD_CHECK_S)
-    if not watts / 10 < (counter.joules() - before) / AMD_CHECK_S < watts * 10:  # some cards' are far out
-        raise Unusable("its counter is idle, or disagrees with its power reading")
+    part = f"GPU {pynvml.nvmlDeviceGetIndex(handle)} ({pynvml.nvmlDeviceGetName(handle)})"
+    counter = Counter(device, part, lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1e3)
+    counter.joules()
     return counter
 
 
-def _processors(folder: Path) -> list[Counter]:
-    """zeus finds the zones. Its own reader starts a process for each, and can see a wrap a second late."""
-    from zeus.device.cpu.common import ZeusCPUNoPermissionError
-    from zeus.device.cpu.rapl import RAPLCPU
+def _amd(device: str, properties: Any) -> Counter:
+    try:
+        with redirect_stdout(None):  # it prints when its library is missing
+            import amdsmi
+        amdsmi.amdsmi_init(amdsmi.AmdSmiInitFlags.INIT_AMD_GPUS)
+    except Exception:  # one that does not match ROCm raises AttributeError, KeyError or OSError
+        raise Unusable(
+            "AMD SMI cannot be loaded: `pip install /opt/rocm/share/amd_smi`, and set ROCM_PATH"
+        ) from None
+    address, handles = sensors.pci_address(properties), amdsmi.amdsmi_get_processor_handles()
+    # The partitions of one card share the first one's counter.
+    handle = next((one for one in handles if amdsmi.amdsmi_get_gpu_device_bdf(one).startswith(address)), None)
+    if handle is None:
+        raise Unusable(f"AMD SMI lists no GPU at {address}")
 
+    def joules() -> float:
+        count = amdsmi.amdsmi_get_energy_count(handle)
+        return count["energy_accumulator"] * count["counter_resolution"] / 1e6
+
+    power = amdsmi.amdsmi_get_power_info(handle)
+    readings = (power.get("average_socket_power"), power.get("current_socket_power"))
+    watts = next((value for value in readings if isinstance(value, int) and value), 0)  # else "N/A"
+    before = joules()
+    time.sleep(AMD_CHECK_S)
+    if not watts / 10 < (joules() - before) / AMD_CHECK_S < watts * 10:  # some cards' are far out
+        raise Unusable("its counter is idle, or disagrees with its power reading")
+    name = amdsmi.amdsmi_get_gpu_asic_info(handle)["market_name"]
+    return Counter(device, f"GPU {address} ({name}{', both dies' if 'MI250' in name else ''})", joules)
+
+
+def _processors(folder: Path) -> list[Counter]:
     counters = []
     for zone in sorted(folder.glob("intel-rapl:*")):
-        try:
-            cpu = RAPLCPU(int(zone.name.partition(":")[2]), str(folder))
-        except ZeusCPUNoPermissionError:
-            raise Unusable(f"only root may read it: run as root, or allow reading {zone}/energy_uj") from None
-        package = cpu.rapl_file.name
+        package = (zone / "name").read_text().strip()
         if not package.startswith("package"):  # psys, the whole platform, would count them twice
             continue
-        for name, file in ((f"CPU {package}", cpu.rapl_file), (f"DRAM of {package}", cpu.dram)):
-            if file:
-                read = partial(_microjoules_file, Path(file.energy_uj_path))
-                counters.append(Counter(name, name, read, MAX_CPU_W, file.max_energy_range_uj / 1e6))
+        parts = {f"CPU {package}": zone}
+        for inner in zone.glob("intel-rapl:*"):
+            if (inner / "name").read_text().strip() == "dram":  # the package's counter holds the other zones
+                parts[f"DRAM of {package}"] = inner
+        for name, part in parts.items():
+            read = partial(_microjoules_file, part / "energy_uj")
+            try:
+                read()
+            except PermissionError:
+                raise Unusable(
+                    f"only root may read it: run as root, or allow reading {part}/energy_uj"
+                ) from None
+            counters.append(
+                Counter(name, name, read, MAX_CPU_W, _microjoules_file(part / "max_energy_range_uj"))
+            )
     return counters
 
 

@@ -1,10 +1,10 @@
 """This machine: its record, its devices and what they have used. torch is imported only when needed."""
 
 import importlib.metadata
+import logging
 import os
 import platform
 import re
-import subprocess
 import sys
 from contextlib import suppress
 from functools import cache
@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
 
-from genbench import __version__
+from genbench import __version__, gpus
 from genbench.errors import InputError, first_line
 from genbench.records import Accelerator, Machine
 
 if TYPE_CHECKING:
     import torch
+
+log = logging.getLogger(__name__)
 
 # The libraries that can change an output or a score.
 LIBRARIES = (
@@ -43,18 +45,18 @@ OWN_CONTEXT_BYTES = 1_500_000_000  # more than a driver and this process's own c
 def describe() -> Machine:
     import torch
 
-    found = accelerators()
-    kind = found[0].device.partition(":")[0] if found else None
-    backend = driver = None
+    cards = accelerators()
+    kind = cards[0].device.partition(":")[0] if cards else None
+    driver = None
     if kind == "cuda" and torch.version.hip:
-        backend, driver = f"ROCm {torch.version.hip}", _read("/sys/module/amdgpu/version")
+        driver = gpus.read("/sys/module/amdgpu/version")
     elif kind == "cuda":
-        backend = f"CUDA {torch.version.cuda}"
-        driver = _ask("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+        versions = gpus.ask("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+        driver = versions and versions.split()[0]
     elif kind == "xpu":
-        backend, driver = f"XPU {torch.version.xpu}", torch.xpu.get_device_properties(0).driver_version
+        driver = torch.xpu.get_device_properties(0).driver_version
     elif kind == "mps":
-        backend, driver = "MPS", f"macOS {platform.mac_ver()[0]}"
+        driver = f"macOS {platform.mac_ver()[0]}"
     return Machine(
         host=platform.node(),
         os=platform.platform(),
@@ -62,11 +64,20 @@ def describe() -> Machine:
         cores=psutil.cpu_count(logical=False),
         threads=default_threads(),
         memory_bytes=memory_bytes(),
-        accelerators=found,
-        backend=backend,
+        accelerators=cards,
+        backend=torch_build() if cards else None,
         driver=driver,
         libraries=libraries(),
     )
+
+
+def torch_build() -> str:
+    """Return what torch was built for, such as "CUDA 13.0" or "the CPU"."""
+    import torch
+
+    versions = {"ROCm": torch.version.hip, "CUDA": torch.version.cuda, "XPU": torch.version.xpu}
+    builds = (f"{name} {version}" for name, version in versions.items() if version)
+    return next(builds, "MPS" if torch.backends.mps.is_built() else "the CPU")
 
 
 def libraries() -> dict[str, str]:
@@ -93,15 +104,41 @@ def accelerators() -> list[Accelerator]:
     return []
 
 
+def unusable_gpu(wanted: str | None, machine: Machine) -> str | None:
+    """Return a warning if the system has a GPU that torch cannot use, unless the user has chosen the CPU."""
+    if machine.accelerators or str(wanted).lower() == "cpu" or gpus.hidden_by():
+        return None
+    return _unusable_gpu()
+
+
+@cache
+def _unusable_gpu() -> str | None:
+    if not (cards := gpus.installed()):
+        return None
+    build = torch_build()
+    return (
+        f"PyTorch cannot use this machine's GPU ({cards[0].name}), which leaves only the CPU. "
+        f"It was built for {build}.\n{gpus.remedy(cards[0], build)}"
+    )
+
+
+@cache
+def _warn_once(warning: str) -> None:
+    log.warning("%s\nCheck it with `genbench doctor`, or choose the CPU with --device cpu.\n", warning)
+
+
 def choose_device(wanted: str | None, machine: Machine) -> str:
-    present = [card.device for card in machine.accelerators]
+    present, unusable = [card.device for card in machine.accelerators], unusable_gpu(wanted, machine)
     if wanted in (None, "auto"):
+        if unusable:
+            _warn_once(unusable)
         return present[0] if present else "cpu"
     name = re.sub("^(rocm|hip)", "cuda", str(wanted).lower())
     for device in (name, f"{name}:0"):
         if device in (*present, "cpu"):
             return device
-    hint = "" if present else " If there is an accelerator, install the build of PyTorch that is made for it."
+    advice = unusable or "If there is an accelerator, `genbench doctor` says why PyTorch does not see it."
+    hint = "" if present else f" {advice}"
     raise InputError(f"There is no device {wanted!r} here. Use one of: {', '.join([*present, 'cpu'])}.{hint}")
 
 
@@ -151,7 +188,10 @@ def check_processes(device: str, count: int) -> int:
 
 def memory_bytes() -> int:
     """The host's memory, or a container's limit if that is lower."""
-    limits = (_read("/sys/fs/cgroup/memory.max"), _read("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+    limits = (
+        gpus.read("/sys/fs/cgroup/memory.max"),
+        gpus.read("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
+    )
     return min(
         [psutil.virtual_memory().total, *(int(limit) for limit in limits if limit and limit.isdigit())]
     )
@@ -242,33 +282,14 @@ def peak_host_bytes() -> int:
     import resource
 
     # Linux's ru_maxrss starts at the parent's size; VmHWM is this process's own.
-    if match := re.search(r"VmHWM:\s*(\d+) kB", _read("/proc/self/status") or ""):
+    if match := re.search(r"VmHWM:\s*(\d+) kB", gpus.read("/proc/self/status") or ""):
         return int(match[1]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _cpu_name() -> str:
-    if match := re.search(r"^model name\s*:\s*(.+)$", _read("/proc/cpuinfo") or "", re.MULTILINE):
+    if match := re.search(r"^model name\s*:\s*(.+)$", gpus.read("/proc/cpuinfo") or "", re.MULTILINE):
         return match[1]
     if sys.platform == "darwin":
-        return _ask("sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
+        return gpus.ask("sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
     return platform.processor() or platform.machine()
-
-
-def _read(path: str) -> str | None:
-    try:
-        return Path(path).read_text().strip()
-    except OSError:
-        return None
-
-
-def _ask(*command: str) -> str | None:
-    """The first line that a program prints, if it is there and works."""
-    try:
-        environment = os.environ | {"LC_ALL": "C"}
-        done = subprocess.run(
-            command, capture_output=True, text=True, timeout=10, check=True, env=environment
-        )
-    except (OSError, subprocess.SubprocessError):
-        return None
-    return done.stdout.strip().partition("\n")[0] or None

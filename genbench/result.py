@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from genbench.names import Mode, Scenario, TaskName
+from genbench.readings import GpuSummary
 from genbench.records import FORMAT_VERSION, Energy, Record, Work
 
 Verdict = Literal["pass", "ungated", "fail", "incomplete"]
@@ -58,6 +59,7 @@ class Performance(Record):
     energy: Energy | None = None
     joules_per_sample: float | None = None
     mean_watts: float | None = None
+    gpus: GpuSummary | None = None
 
 
 class Accuracy(Record):

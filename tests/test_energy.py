@@ -1,24 +1,21 @@
-"""The meter, through zeus's own classes, on fake drivers that count as their vendors document.
+"""The meter on fake drivers that count as their vendors document.
 
 NVML: millijoules since the driver loaded. AMD SMI: an accumulator and its resolution in microjoules.
 RAPL: microjoules in sysfs, which wrap at max_energy_range_uj and which only root may read.
 """
 
-import builtins
 import multiprocessing
 import sys
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 
+import pynvml
 import pytest
 import torch
 
 from genbench import energy
-
-pynvml = pytest.importorskip("pynvml")
-amd = pytest.importorskip("zeus.device.gpu.amd")
-nvidia = pytest.importorskip("zeus.device.gpu.nvidia")
 
 PACKAGE_RANGE_UJ, DRAM_RANGE_UJ = 262_143_328_850, 65_712_999_613
 AMD_RESOLUTION_UJ = 15.3
@@ -102,18 +99,14 @@ def nvml(monkeypatch, clock):
     for name, function in {
         "nvmlInit": lambda: None,
         "nvmlDeviceGetHandleByUUID": by_uuid,
-        "nvmlDeviceGetHandleByIndex": cards.__getitem__,
         "nvmlDeviceGetIndex": lambda card: card.number,
         "nvmlDeviceGetName": lambda card: card.name,
         "nvmlDeviceGetArchitecture": lambda card: card.architecture,
-        "nvmlDeviceGetC2cModeInfoV": lambda card: refuse(pynvml.NVML_ERROR_NOT_SUPPORTED),
         "nvmlDeviceGetTotalEnergyConsumption": lambda card: int(card.joules(clock) * 1000),
     }.items():
         monkeypatch.setattr(pynvml, name, function)
     show_torch(monkeypatch, [0, 1, 2])
-    nvidia.nvml_is_available.cache_clear()
-    yield cards
-    nvidia.nvml_is_available.cache_clear()
+    return cards
 
 
 @pytest.fixture
@@ -125,7 +118,6 @@ def amd_smi(monkeypatch, clock):
         amdsmi_init=lambda flags: None,
         amdsmi_get_processor_handles=lambda: cards,
         amdsmi_get_gpu_device_bdf=lambda card: f"0000:{0xC0 + card.number:x}:00.0",
-        amdsmi_get_gpu_enumeration_info=lambda card: {"hip_id": (card.number + 1) % 3},
         amdsmi_get_gpu_asic_info=lambda card: {"market_name": card.name},
         amdsmi_get_power_info=lambda card: {
             "average_socket_power": "N/A",
@@ -137,11 +129,8 @@ def amd_smi(monkeypatch, clock):
         },
     )
     monkeypatch.setitem(sys.modules, "amdsmi", library)
-    monkeypatch.setattr(amd, "amdsmi", library)
     show_torch(monkeypatch, [1, 2], hip="7.0")
-    yield cards
-    amd.amdsmi_is_available.cache_clear()
-    amd._hip_to_amdsmi_handle.cache_clear()
+    return cards
 
 
 class Rapl:
@@ -185,7 +174,7 @@ def test_an_nvidia_card_is_found_by_identity_whatever_its_number(nvml, clock, mo
     assert not said
 
 
-def test_an_amd_card_is_found_by_its_address_when_three_orders_differ(amd_smi, clock, monkeypatch):
+def test_an_amd_card_is_found_by_its_address_whatever_its_number(amd_smi, clock, monkeypatch):
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "2,0")
     found = measure(clock, ["cuda:0", "cuda:1"])
     assert found.sources == {"cuda:0": pytest.approx(75_000), "cuda:1": pytest.approx(40_000)}
@@ -243,12 +232,12 @@ def test_a_rapl_reset_is_not_taken_for_a_wrap(rapl, clock, said):
 
 
 def test_forbidden_rapl_leaves_the_gpus_figure_and_names_the_remedy(nvml, rapl, clock, said, monkeypatch):
-    def guarded(path, *args, opener=open, **options):
+    def guarded(path, *args, opener=Path.open, **options):
         if str(path).endswith("energy_uj"):
             raise PermissionError(13, "Permission denied")
         return opener(path, *args, **options)
 
-    monkeypatch.setattr(builtins, "open", guarded)
+    monkeypatch.setattr(Path, "open", guarded)
     found = measure(clock, ["cuda:0"])
     assert found.scope == "GPU 0 (H100) only; not the CPU or the rest of the system"
     assert len(said) == 1
@@ -310,12 +299,21 @@ def test_a_timing_shorter_than_the_counters_step_has_no_figure(nvml, clock, said
     assert "too short" in said[0]
 
 
-def test_without_zeus_only_a_machine_with_counters_hears_of_it(clock, said, monkeypatch):
-    monkeypatch.setattr(energy, "find_spec", lambda name: None)
+def test_a_machine_without_counters_hears_nothing(clock, said):
     assert (measure(clock, ["cpu"]), measure(clock, ["mps"]), said) == (None, None, [])
+
+
+def test_a_missing_vendor_library_is_named_with_its_remedy(nvml, clock, said, monkeypatch):
+    def absent():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", absent)
     assert measure(clock, ["cuda:0"]) is None
-    assert len(said) == 1
-    assert "genbench[energy]" in said[0]
+    monkeypatch.setitem(sys.modules, "amdsmi", None)
+    show_torch(monkeypatch, [0], hip="7.0")
+    assert measure(clock, ["cuda:0"]) is None
+    assert "capability `utility`" in said[0]
+    assert "/opt/rocm/share/amd_smi" in said[1]
 
 
 def test_a_run_reports_the_energy_of_its_timed_samples_alone(double, rapl, clock, monkeypatch):

@@ -11,7 +11,7 @@ from functools import partial
 from cyclopts import App, CycloptsError, Parameter
 
 from genbench import __version__
-from genbench.cli import comparing, console, estimating, evidence, fetching, running, scoring, serving
+from genbench.cli import comparing, console, doctor, estimating, evidence, fetching, running, scoring, serving
 from genbench.errors import GenbenchError, InputError, Interrupted
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,7 @@ COMMANDS: tuple[Callable[..., int], ...] = (
     *comparing.COMMANDS,
     *estimating.COMMANDS,
     fetching.fetch,
+    doctor.doctor,
     *evidence.COMMANDS,
     *serving.COMMANDS,
 )

@@ -5,16 +5,22 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
 from genbench import energy, machine, threads
-from genbench.models.base import Engine, Family, Placement, Request
+from genbench.models.base import TORCH_DTYPES, Engine, Family, Placement, Request
+from genbench.readings import Arithmetic
 from genbench.records import Startup, Usage
+from genbench.systems import arithmetic
 from genbench.systems.base import Job
 
 CLOSE_WAIT_S = 1
+
+# Like the peaks of memory, it belongs to the process: `load` sets it and `usage` reads it.
+_arithmetic: dict[torch.device, Arithmetic | None] = {}
 
 
 def load(family: Family, placement: Placement) -> tuple[Engine, Startup]:
@@ -23,26 +29,47 @@ def load(family: Family, placement: Placement) -> tuple[Engine, Startup]:
     if device.type in ("cuda", "xpu"):
         torch.get_device_module(device).set_device(device)
     machine.use_threads(family.settings.threads)
-    machine.reset_peak(device)
     warning = machine.other_users(device)
+    measured = _matmul_rate(device, TORCH_DTYPES[family.settings.dtype])
+    machine.reset_peak(device)
     began = time.perf_counter()
     engine = family.load(placement)
     machine.synchronise(device)
+    load_s = time.perf_counter() - began
+    _arithmetic[device] = measured and measured.model_copy(
+        update={"flops_per_sample": arithmetic.flops_per_sample(family)}
+    )
     return engine, Startup(
-        load_s=time.perf_counter() - began,
+        load_s=load_s,
         optimisations=engine.optimisations,
         left_out=engine.left_out,
-        warnings=[warning] if warning else [],
+        warnings=[*filter(None, [warning]), *getattr(engine, "warnings", [])],
         accelerators=int(device.type != "cpu"),
     )
 
 
+def _matmul_rate(device: torch.device, dtype: torch.dtype) -> Arithmetic | None:
+    """Measure an accelerator while its memory is still free."""
+    if device.type == "cpu":
+        return None
+    measured = None
+    with suppress(RuntimeError):  # if the device cannot run the model either, loading will say why
+        rate = arithmetic.matmul_flops_per_s(device, dtype)
+        name = next(name for name, one in TORCH_DTYPES.items() if one == dtype)
+        measured = Arithmetic(dtype=name, matmul_flops_per_s=rate)
+        machine.release(device)
+    return measured
+
+
 def usage(meter: energy.Meter, device: torch.device) -> Usage:
     """Stop the meter, and read this process's peaks."""
+    used = meter.stop()
+    telemetry = meter.telemetry.model_copy(update={"arithmetic": _arithmetic.get(device)})
     return Usage(
-        energy=meter.stop(),
+        energy=used,
         peak_host_bytes=machine.peak_host_bytes(),
         peak_device_bytes=machine.peak_device_bytes(device),
+        telemetry=telemetry if telemetry.cards or telemetry.arithmetic else None,
     )
 
 

@@ -1,7 +1,7 @@
 """Hides this machine's accelerators and energy counters from the process that imports it.
 
 conftest.py puts this folder on PYTHONPATH, so every Python process that a test starts imports it first.
-No environment variable hides MPS or RAPL, so their modules are edited as they are imported.
+No environment variable hides MPS, RAPL or the PCI bus, so their modules are edited as they are imported.
 """
 
 import os
@@ -12,6 +12,7 @@ from importlib.machinery import PathFinder
 MASKS = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1", "ONEAPI_DEVICE_SELECTOR": "*:cpu"}
 EDITS = {
     "torch.backends.mps": {"is_available": cache(lambda: False)},  # Dynamo unwraps it
+    "genbench.gpus": {"installed": list},
     "genbench.energy": {"RAPL_FOLDERS": ()},
 }
 

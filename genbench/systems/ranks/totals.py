@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from genbench import machine
+from genbench.readings import Telemetry
 from genbench.records import Energy, Machine, Startup, Usage
 from genbench.systems.ranks.group import Peer
 from genbench.systems.ranks.link import Message
@@ -33,7 +34,24 @@ def usage(peers: Sequence[Peer], usages: Sequence[Usage]) -> Usage:
         peak_host_bytes=max(hosts.values()),
         peak_device_bytes=max(devices, default=None),
         energy=_energy(peers, usages),
+        telemetry=_telemetry(peers, usages),
     )
+
+
+def _telemetry(peers: Sequence[Peer], usages: Sequence[Usage]) -> Telemetry | None:
+    """A machine's first rank reads the sensors of all its ranks' devices. Each rank measures its own rate."""
+    if not any(one.telemetry for one in usages):
+        return None
+    each = [one.telemetry or Telemetry() for one in usages]
+    cards, series = [], {}
+    for peer, telemetry in zip(peers, each, strict=True):
+        prefix = f"node {peer.node} " if any(other.node for other in peers) else ""
+        cards += [card.model_copy(update={"device": prefix + card.device}) for card in telemetry.cards]
+        series |= {prefix + device: points for device, points in telemetry.series.items()}
+    rates = [one.arithmetic.matmul_flops_per_s for one in each if one.arithmetic]
+    first = each[0].arithmetic if len(rates) == len(each) else None
+    arithmetic = first and first.model_copy(update={"matmul_flops_per_s": sum(rates)})
+    return Telemetry(cards=cards, series=series, arithmetic=arithmetic)
 
 
 def _energy(peers: Sequence[Peer], usages: Sequence[Usage]) -> Energy | None:

@@ -1,0 +1,1 @@
+"""`genbench doctor`: checks of this machine, each problem with its remedy."""
