@@ -145,8 +145,8 @@ def race(case: Case, dtype_name: Any, options: argparse.Namespace) -> None:
     fast = deepcopy(stock)
     latent = case.inputs(lambda *shape: torch.empty(shape))[0]
     blocks = resolve_name(models.find(settings.family).blocks)(settings)
-    active = choice.choose(blocks, device, rewrite.traits(blocks, [fast], latent.shape, {})).active
-    runner = rewrite.denoisers(blocks, [fast], device, active)
+    switches = choice.choose(blocks, device, rewrite.traits(blocks, [fast], latent.shape, {}))
+    runner = rewrite.denoisers(blocks, [fast], device, switches)
     passes = []
     for network in (stock, fast):
         case.deepen(network)

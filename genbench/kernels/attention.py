@@ -10,29 +10,64 @@ from diffusers.hooks.context_parallel import apply_context_parallel
 from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_attention_fn
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from genbench.errors import first_line
+from genbench.kernels import hub
 
 NATIVE, CUDNN, FLASH_2, FLASH_3 = "native", "_native_cudnn", "flash", "_flash_3"
 
 
+def switchable(network: Any) -> list[Any]:
+    """Return the attention modules whose backend can be chosen."""
+    return [
+        module
+        for module in network.modules()
+        if hasattr(getattr(module, "processor", None), "_attention_backend")
+    ]
+
+
 def _processors(network: Any) -> list[Any]:
-    processors = (getattr(module, "processor", None) for module in network.modules())
-    return [processor for processor in processors if hasattr(processor, "_attention_backend")]
+    return [module.processor for module in switchable(network)]
+
+
+def use(network: Any, backend: str) -> None:
+    for processor in _processors(network):
+        processor._attention_backend = AttentionBackendName(backend)
 
 
 def use_native(network: Any) -> None:
     """Pin PyTorch's attention. Else DIFFUSERS_ATTN_BACKEND, or other code in the process, would choose."""
-    for processor in _processors(network):
-        processor._attention_backend = AttentionBackendName.NATIVE
+    use(network, NATIVE)
+
+
+def shares_tokens(module: Any) -> Any:
+    """Return how ranks share the tokens of an attention module, or None."""
+    return getattr(module.processor, "_parallel_config", None)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, backend: str, module: Any = None) -> Tensor:
     """If ranks share the tokens of the attention `module`, attend to theirs too."""
-    shared = getattr(module.processor, "_parallel_config", None) if module else None
+    shared = shares_tokens(module) if module else None
+    if (
+        backend == CUDNN and not shared
+    ):  # cuDNN reads any strides, but diffusers' wrapper copies all four tensors
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            heads_first = (part.transpose(1, 2) for part in (query, key, value))
+            return torch.nn.functional.scaled_dot_product_attention(*heads_first).transpose(1, 2)
     return dispatch_attention_fn(
         query, key, value, backend=AttentionBackendName(backend), parallel_config=shared
     )
+
+
+def load(backend: str) -> str | None:
+    """Import a backend's kernel if it is from the Hub, and return what is wrong with it."""
+    try:
+        if backend in hub.BACKENDS.values():
+            hub.load(backend)
+    except Exception as error:  # importing it runs its code
+        return f"it fails here: {first_line(error)[:200]}"
+    return None
 
 
 def flash_backend(hopper: bool, shares_tokens: bool) -> str | None:

@@ -1,9 +1,12 @@
 """Which of a fast engine's optimisations run, and the record of why the others do not."""
 
+import logging
 from collections.abc import Collection
 
 from genbench.errors import InputError
 from genbench.records import Settings
+
+log = logging.getLogger(__name__)
 
 
 class Switches:
@@ -33,6 +36,16 @@ class Switches:
         """Leave out one that was chosen and then failed, or raise InputError if the user demanded it."""
         self.active.remove(name)
         self.use(name, reason)
+
+    def replace(self, name: str, other: str) -> None:
+        self.active.remove(name)
+        self.left_out.append(f"{name} ({other} takes its place)")
+
+    def fall_back(self, name: str, reason: str) -> None:
+        """Leave out one that failed its trial against the plain path, whether or not the user demanded it."""
+        self.active.remove(name)
+        self.left_out.append(f"{name} ({reason})")
+        log.warning("Going on without %s, as %s.", name, reason)
 
 
 def unless(condition: object, reason: str) -> str | None:

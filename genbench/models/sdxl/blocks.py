@@ -42,6 +42,28 @@ class SdxlBlocks(Blocks):
             for module in network.modules():
                 if isinstance(module, ResnetBlock2D):
                     replace_forward(module, runner.run, ResnetBlock2D.forward)
+        if "channels-last" in active:
+            for stack in self.stacks(network):
+                if stack.use_linear_projection:
+                    replace_forward(stack, _stack_forward, runner)
+
+
+def _stack_forward(
+    runner: Runner, stack: Any, hidden_states: Tensor, *, encoder_hidden_states: Tensor, **unused: Any
+) -> tuple[Tensor]:
+    """In channels-last a feature map is a sequence of tokens already. diffusers copies it to channels-first."""
+    tokens = runner.run(_into_tokens, stack, hidden_states)
+    for block in stack.transformer_blocks:
+        tokens = block(tokens, encoder_hidden_states=encoder_hidden_states)
+    return (runner.run(_out_of_tokens, stack, tokens, hidden_states),)
+
+
+def _into_tokens(stack: Any, features: Tensor) -> Tensor:
+    return stack.proj_in(stack.norm(features).permute(0, 2, 3, 1).flatten(1, 2))
+
+
+def _out_of_tokens(stack: Any, tokens: Tensor, features: Tensor) -> Tensor:
+    return stack.proj_out(tokens).unflatten(1, features.shape[2:]).permute(0, 3, 1, 2) + features
 
 
 def _forward(

@@ -22,11 +22,13 @@ class Traits:
     head_width: int | None = None
     tokens: int = 0  # of one sample
     rewritable: bool = True
+    has_blocks: bool = True
+    takes_backend: bool = True  # whether diffusers can change the kernel of its attention
     config: Mapping[str, Any] | None = None  # the pipeline's
 
 
 class Blocks:
-    """A family without a subclass keeps diffusers' blocks, and gets only the optimisations that need no others."""
+    """A family without a subclass keeps diffusers' blocks, which can be compiled, quantized and given a backend."""
 
     optimisations: ClassVar[tuple[str, ...]] = ()  # beside those of every family
     convolutional: ClassVar[bool] = False  # whether channels-last applies to the denoisers

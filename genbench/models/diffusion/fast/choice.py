@@ -3,27 +3,31 @@
 import torch
 
 from genbench.errors import InputError
-from genbench.kernels import attention, compiler, cpu, fp8
+from genbench.kernels import attention, compiler, cpu, fp8, fp8_attention, hub
 from genbench.models.base import TORCH_DTYPES
 from genbench.models.diffusion.fast import devices
 from genbench.models.diffusion.fast.blocks import MIN_WIDTH, Blocks, Traits
 from genbench.models.switches import Switches, unless
-from genbench.records import Settings
+from genbench.records import AssetRecord, Settings
 
 COMMON = (
     "fused-blocks",
+    "cuda-graphs",
     "text-cache",
     "fused-qkv",
     "compile",
     "packed-weights",
     "token-pieces",
     "onednn-attention",
+    "fp8-attention",
+    *hub.BACKENDS,
     "flash-attention",
     "cudnn-attention",
     "channels-last",
     "bf16-vae",
 )
-LONG_SEQUENCE = 16_384  # tokens of one sample, beside which a prompt's 512 cost next to nothing
+EIGHT_BIT_ATTENTION = ("fp8-attention", "sage-attention")
+LONG_SEQUENCE = 16_384  # tokens of one sample, beside which a prompt's 512 and launches cost next to nothing
 
 
 def check(blocks: Blocks) -> None:
@@ -45,6 +49,27 @@ def check(blocks: Blocks) -> None:
     choose(blocks, device, Traits())
 
 
+def fetch(settings: Settings) -> dict[str, AssetRecord]:
+    """Download the kernels that the user has named, and return their records."""
+    asked = [backend for name, backend in hub.BACKENDS.items() if settings.optimisations.get(name)]
+    return {name: record for backend in asked for name, record in hub.fetch(backend).items()}
+
+
+def remarks(settings: Settings) -> list[str]:
+    return [
+        f"--optimise {name} computes attention in 8 bits, and its effect on real videos and images is unknown. "
+        "Score this run against a --baseline made without it before you rely on its speed."
+        for name in EIGHT_BIT_ATTENTION
+        if settings.optimisations.get(name)
+    ]
+
+
+def backends(settings: Settings, device: torch.device) -> dict[str, str]:
+    """Return diffusers' name of each attention backend, by optimisation."""
+    flash = flash_backend(settings, device) or attention.FLASH_2
+    return hub.BACKENDS | {"flash-attention": flash, "cudnn-attention": attention.CUDNN}
+
+
 def flash_backend(settings: Settings, device: torch.device) -> str | None:
     return attention.flash_backend(
         devices.nvidia_capability(device) == devices.HOPPER, settings.split()[1] > 1
@@ -63,15 +88,31 @@ def choose(blocks: Blocks, device: torch.device, model: Traits) -> Switches:
 
     fused = use("fused-blocks", unless(model.rewritable, "this model's blocks are of another kind"))
     stock = unless(fused, "it needs fused-blocks")
+    shared = unless(not shares_tokens, "ranks share the sequence")
+    graphed = use(
+        "cuda-graphs",
+        unless(devices.has_graphs(device), "it is for NVIDIA and AMD cards")
+        or offloaded
+        or shared
+        or unless(not settings.step_cache, "step caching decides on the host which blocks run")
+        or unless(
+            not switches.asked.get("text-cache"), "a graph would replay the keys that text-cache holds"
+        ),
+        unless(fused, "only rewritten blocks are known to allow it")
+        or unless(model.tokens <= LONG_SEQUENCE, "each kernel takes far longer than its launch"),
+    )
     use(
         "text-cache",
-        stock,
+        stock or unless(not graphed, "cuda-graphs would replay the last prompt's keys"),
         unless(model.tokens <= LONG_SEQUENCE, "it would save under 1%, and take memory"),
     )
     use("fused-qkv", stock, blocks.fused_qkv_unhelpful(model))
     compiled = use(
         "compile",
-        stock or unless(settings.offload != "layers", "layers are offloaded") or compiler.unavailable(device),
+        unless(model.has_blocks, "this model has no repeated blocks")
+        or (stock and shared)
+        or unless(settings.offload != "layers", "layers are offloaded")
+        or compiler.unavailable(device),
         unless(not on_cpu, "on a CPU, packed-weights and token-pieces do its work")
         or unless(device.type != "mps", "PyTorch's compiler for MPS is a prototype")
         or small,
@@ -83,7 +124,7 @@ def choose(blocks: Blocks, device: torch.device, model: Traits) -> Switches:
         "onednn-attention",
         stock
         or not_cpu
-        or unless(not shares_tokens, "ranks share the sequence")
+        or shared
         or unless(dtype != torch.float16, "fp16 has too small a range")
         or cpu.no_onednn(dtype),
         small or unless(devices.is_amd_cpu(), "it is for AMD's CPUs"),
@@ -111,7 +152,25 @@ def _choose_attention(
     """By a fixed order and not by a race, so that two runs on one machine make the same pixels."""
     capability, flash = devices.nvidia_capability(device), flash_backend(settings, device)
     dtype, shares_tokens = TORCH_DTYPES[settings.dtype], settings.split()[1] > 1
-    barred = stock or unless(dtype != torch.float32, "it needs a 16-bit dtype")
+    shared = unless(not shares_tokens, "ranks share the sequence")
+    barred = unless(dtype != torch.float32, "it needs a 16-bit dtype") or (
+        stock and (shared or unless(model.takes_backend, "this model's attention takes no backend"))
+    )
+    switches.use(
+        "fp8-attention",
+        unless(capability >= devices.HOPPER, "it is for NVIDIA cards from Hopper on")
+        or stock
+        or barred
+        or shared
+        or fp8_attention.not_installed(),
+        "it must be asked for",
+    )
+    for name, card in (
+        ("sage-attention", unless(capability >= (8, 0), "it is for NVIDIA cards from Ampere on")),
+        ("flash-attention-3", unless(capability == devices.HOPPER, "it is for Hopper cards")),
+    ):
+        if switches.use(name, card or barred or shared or hub.not_installed(), "it must be asked for"):
+            barred = f"{name} takes its place"
 
     def use(name: str, backend: str, unavailable: str | None, unhelpful: str | None) -> bool:
         wanted = switches.asked.get(name, not unhelpful)

@@ -22,6 +22,10 @@ def is_amd_cpu() -> bool:
     return "AuthenticAMD" in (listing.read_text() if listing.exists() else platform.processor())
 
 
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return bool(torch.version.hip) or nvidia_capability(device) >= (8, 0)

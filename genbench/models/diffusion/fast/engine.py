@@ -3,8 +3,9 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
+from itertools import cycle, islice
 from pkgutil import resolve_name
 from typing import Any
 
@@ -17,11 +18,14 @@ from genbench.kernels.networks import cache_steps, clear_step_cache, repeated_bl
 from genbench.models.base import Placement
 from genbench.models.diffusion.engine import PipelineEngine
 from genbench.models.diffusion.family import Diffusion
-from genbench.models.diffusion.fast import choice, rewrite
+from genbench.models.diffusion.fast import choice, generic, rewrite
+from genbench.models.diffusion.fast.replay import Replays
+from genbench.models.diffusion.rehearsal import abridged
 
 log = logging.getLogger(__name__)
 
-REHEARSAL_STEPS = 2  # a later step's latents may be laid out otherwise than the first's
+# Of several lengths, as some pipelines mask the shorter prompts of a batch, or do not pad at all.
+PROMPTS = ("A red fox runs through deep snow at dawn.", "A kite.", "Two otters on a raft.")
 
 
 class FastEngine(PipelineEngine):
@@ -31,8 +35,15 @@ class FastEngine(PipelineEngine):
         blocks = resolve_name(family.blocks)(settings)
         traits = rewrite.traits(blocks, networks, family.latent.shape, pipeline.config)
         self.switches = switches = choice.choose(blocks, device, traits)
-        self.runner = rewrite.denoisers(blocks, networks, device, switches.active)
+        self.runner = rewrite.denoisers(blocks, networks, device, switches)
         rewrite.decoder(pipeline.vae, switches.active)
+        self.rewritten = "fused-blocks" in switches.active
+        self.whole_blocks = None
+        if self.runner.compiles and not self.rewritten:
+            self.whole_blocks = generic.Compiled(networks, self.runner)
+        self.replays = None
+        if "cuda-graphs" in switches.active:
+            self.replays = Replays(networks, device, self.runner.trials)
         super().__init__(family, pipeline, placement)
         self.optimisations, self.left_out = switches.active, switches.left_out
         self.whole_rows: Counter[str] = Counter()
@@ -47,28 +58,56 @@ class FastEngine(PipelineEngine):
             self._cache_steps(settings.step_cache)
 
     def start(self) -> None:
-        """Compile for every size of batch. The warm-up is only a full one."""
-        if not self.runner.compiles:
-            return
-        began = self.watch.now()
+        """Try, compile and record the kernels, for every size of batch. The warm-up is only a full one."""
+        began, active, runner = self.watch.now(), self.switches.active, self.runner
+        tries_attention = runner.backend_name in active or "fp8-attention" in active
+        if tries_attention and not self.rewritten:
+            with generic.trying_backend(list(self.networks.values()), runner):
+                self._rehearse()
+        if runner.compiles:
+            self._compile()
+        if tries_attention and self.rewritten and not runner.compiles:
+            self._rehearse()
+        if self.replays:  # last, so that no graph holds a kernel that is then left out
+            with self.replays.recording():
+                self._rehearse()
+        if "fp8-attention" in active and runner.backend_name in active:
+            self.switches.replace(runner.backend_name, "fp8-attention")
+        if runner.compiles:
+            log.info("Compiling took %.0f s, which counts as loading.", self.watch.now() - began)
+        self.watch.collect(1)
+
+    def _compile(self) -> None:
         try:
             with compiler.compiling():
-                for size in range(self.family.settings.batch_size, 0, -1):
-                    arguments = self.arguments([""] * size) | {"num_inference_steps": REHEARSAL_STEPS}
-                    self.pipeline(**arguments, output_type="latent")
-                    self._forget()
-            log.info("Compiling took %.0f s, which counts as loading.", self.watch.now() - began)
+                if self.whole_blocks:
+                    self.whole_blocks.started = True
+                self._rehearse()
         except compiler.CompileError as error:
             self.switches.withdraw("compile", str(error))
-            self.runner.compiles = False
             self._forget()
             self.pipeline.maybe_free_model_hooks()
-        self.watch.collect(1)
+
+    def _rehearse(self) -> None:
+        for size in range(self.family.settings.batch_size, 0, -1):
+            for first in range(
+                1 if self.rewritten else 2
+            ):  # no prompt's length enters a rewritten block's graph
+                texts = list(islice(cycle(PROMPTS), first, first + size))
+                with abridged(self.networks.values(), self.watch.now):
+                    self.pipeline(**self.arguments(texts), output_type="latent")
+                self._forget()
+
+    def _without_compiling(self) -> AbstractContextManager[Any]:
+        """Compiling now would put minutes into a latency. For rewritten blocks, the need to is a bug."""
+        if not self.runner.compiles:
+            return nullcontext()
+        return torch.compiler.set_stance("fail_on_recompile" if self.rewritten else "eager_on_recompile")
 
     def call(self, texts: list[str]) -> Tensor:
         self.whole_rows.clear()
-        try:  # compiling now would put minutes into a latency, so it is an error
-            with torch.compiler.set_stance("fail_on_recompile") if self.runner.compiles else nullcontext():
+        try:
+            with self._without_compiling():
                 return super().call(texts)
         finally:
             self._forget()

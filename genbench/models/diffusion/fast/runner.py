@@ -1,31 +1,41 @@
 """What the rewritten blocks of one pipeline share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from genbench.kernels import attention, compiler
+from genbench.kernels import attention, compiler, fp8_attention
 from genbench.models.diffusion.fast import cpu_attention
+from genbench.models.diffusion.trials import Trials
 
 T = TypeVar("T")
+
+# Attention in 8 bits errs by about 6% on Gaussian inputs, and a broken kernel by about 100%.
+MAX_ATTENTION_ERROR = {"fp8-attention": 0.25, "sage-attention": 0.25}
+MAX_EXACT_ATTENTION_ERROR = 0.03
 
 
 @dataclass
 class Runner:
     """Runs the parts of a block in the ways that the active optimisations ask for."""
 
+    trials: Trials
     keeps_text: bool = False
     piece_rows: int | None = None  # tokens, over the whole batch, that pass through the layers together
     backend: str = attention.NATIVE  # of self-attention
+    backend_name: str = ""  # of the optimisation that chose it
     onednn_attention: bool = False
-    compiles: bool = False
     batch_varies: bool = False
     _compiled: dict[Callable[..., Any], Callable[..., Any]] = field(default_factory=dict)
     _texts: dict[tuple[nn.Module, int, torch.Size], tuple[Tensor, Any]] = field(default_factory=dict)
+
+    @property
+    def compiles(self) -> bool:
+        return "compile" in self.trials.switches.active
 
     def of_text(self, owner: nn.Module, text: Tensor, make: Callable[[Tensor], T]) -> T:
         """Made once for the text at this address. An equal prompt arrives at another, and gains nothing."""
@@ -55,7 +65,27 @@ class Runner:
         """Self-attention, from (batch, tokens, heads, channels) to (batch, tokens, width)."""
         if self.onednn_attention:
             return cpu_attention.attend(query, key, value).flatten(2)
-        return attention.attend(query, key, value, self.backend, module).flatten(2)
+        by = partial(attention.attend, query, key, value, module=module)
+        if attention.shares_tokens(module):  # a rank that fell back alone would leave the others waiting
+            return by(self.backend).flatten(2)
+        kind = (module, query.shape)
+        wide = partial(
+            self.try_attention,
+            self.backend_name,
+            kind,
+            partial(by, self.backend),
+            partial(by, attention.NATIVE),
+        )
+
+        def in_fp8() -> Tensor:
+            return fp8_attention.attend(self.run(fp8_attention.quantize, query, key, value), query.dtype)
+
+        return self.try_attention("fp8-attention", kind, in_fp8, wide).flatten(2)
+
+    def try_attention(self, name: str, kind: Hashable, fast: Callable[[], T], plain: Callable[[], T]) -> T:
+        return self.trials.run(
+            name, kind, fast, plain, MAX_ATTENTION_ERROR.get(name, MAX_EXACT_ATTENTION_ERROR)
+        )
 
     def by_pieces(self, function: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> Sequence[Tensor]:
         """A function that treats each token alone, applied to a few at a time.
