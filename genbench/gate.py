@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from genbench import metrics, stats
+from genbench.metrics import prompt_match
 from genbench.quantities import ALL_METRICS
 from genbench.records import Limits, Scores
 from genbench.result import Check, Interval, Verdict
@@ -24,6 +25,7 @@ GROSS_TOLERANCES = (
     5  # a loss of over this, and over the metric's gross_loss, is not put down to a small sample
 )
 GROSS_NOISE = 3  # unless it is within this many standard errors, as the samples that gained show them
+PLAINLY_ALIGNED = 0.8  # an early look fails only what is surely under this share, and no better than chance
 
 
 @dataclass(frozen=True)
@@ -187,6 +189,33 @@ def _too_few(count: int, ratio: float, set_size: int) -> str:
     rounded = math.ceil(needed / step) * step
     more = f"; the set has {set_size:,}, so add inputs or raise --tolerance" if rounded > set_size else ""
     return f"{count} samples are too few to be sure. Score about {rounded:,}{more}."
+
+
+def alignment(scores: Scores, context: Context) -> list[Check]:
+    """Whether outputs match their own prompts better than chance. There is no check with too few prompts."""
+    table = stats.Table(scores.tallies, scores.samples)
+    if "prompt_match" not in table.columns:
+        return []
+    share, count = table.score("prompt_match"), round(table.columns["prompt_match"][:, 1].sum())
+    limit = prompt_match.chance_limit(count)
+    reach = stats.reach(
+        table.influence("prompt_match"), EARLY_FALSE_FAIL_RISK, context.clusters_of(scores.samples)
+    )
+    if scores.early and share + reach > PLAINLY_ALIGNED:
+        return []
+    finding = "follow their prompts" if share > limit else "match their own prompts no better than chance"
+    detail = f"The outputs {finding}: an output's own prompt beats {share:.0%} of the other {count - 1}."
+    return [
+        Check(
+            name="alignment",
+            status="met" if share > limit else "missed",
+            detail=detail
+            + ("" if share > limit else " Check that each is made from, and saved under, its prompt."),
+            score="prompt_match",
+            target=f"over {limit:.3g}",
+            margin=share - limit,
+        )
+    ]
 
 
 def fidelity(lowest_db: float, limit_db: float) -> Check:

@@ -81,6 +81,7 @@ def checks(run: Run, scores: Scores, figures: Accuracy) -> Iterator[Check]:
         yield from (
             check.model_copy(update={"against": kind}) for check in gate.baseline(scores, baseline, rules)
         )
+    yield from gate.alignment(scores, rules)
     if figures.fidelity_db is not None and run.profile.fidelity_db is not None:
         check = gate.fidelity(figures.fidelity_db, run.profile.fidelity_db)
         unchecked = (run.target and not whole) or any(

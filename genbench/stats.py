@@ -13,7 +13,6 @@ RESAMPLES = 2000
 RESAMPLES_AT_ONCE = 100
 CONFIDENCE = 0.95
 EARLY_STOPPING_RISK = 0.01
-VBENCH_DIMENSIONS = metrics.METRICS["vbench"].parts
 
 
 def percentile(values: Iterable[float], share: float) -> float:

@@ -6,7 +6,7 @@ from typing import TypeVar
 from genbench import gate, metrics, quality, quantities
 from genbench.errors import InputError
 from genbench.options import Options, ScoringOptions
-from genbench.records import Gate, Inputs, Judging, Limits, Profile, Run
+from genbench.records import Gate, Inputs, Judging, Limits, Profile, Run, Sample
 from genbench.tasks import TASKS
 
 T = TypeVar("T")
@@ -20,17 +20,30 @@ def from_profile(profile: Profile, key: str, parse: Callable[[object], T]) -> T 
         raise InputError(f"In the profile {profile.name}, {key} {value} {error}.") from None
 
 
-def judging(profile: Profile, options: Options, inputs: Inputs) -> Judging:
+def judging(profile: Profile, options: Options, inputs: Inputs, samples: Sequence[Sample] = ()) -> Judging:
     """A metric that the profile sets a limit on is scored, whether or not it is one of the task's own."""
-    names = tuple(dict.fromkeys([*profile.metrics, *profile.target]))
+    names = [
+        *profile.metrics,
+        *profile.target,
+        *(["first_frame"] if any(one.image for one in samples) else []),
+    ]
     for name in names:
         metrics.find(name)
-    return Judging(
+    chosen = Judging(
         **options.values(ScoringOptions),
         judges=profile.judges,
-        metrics=names,
+        metrics=tuple(dict.fromkeys(names)),
         own_transcripts=inputs.official is None,
     )
+    return with_alignment(chosen, profile)
+
+
+def with_alignment(chosen: Judging, profile: Profile) -> Judging:
+    """Add alignment where there are prompts, and a scoring model that can read them."""
+    able = chosen.alignment_model or chosen.judges == "mlperf"
+    if TASKS[profile.workload].takes_audio or not able or "alignment" in chosen.metrics:
+        return chosen
+    return chosen.model_copy(update={"metrics": (*chosen.metrics, "alignment")})
 
 
 def limits(profile: Profile, options: Options) -> Gate:

@@ -50,7 +50,10 @@ def make(name: TaskName, options: Options, command: str, code: UserCode | None =
     traffic, wanted = resolve.traffic(profile, options), resolve.settings(profile, options, device)
     limits = gating.limits(profile, options)
     given, inputs = selection.load(tasks.create(wanted), profile, options, wanted.seed)
-    wanted, judging = resolve.for_inputs(wanted, inputs, options), gating.judging(profile, options, inputs)
+    wanted, judging = (
+        resolve.for_inputs(wanted, inputs, options),
+        gating.judging(profile, options, inputs, given.samples),
+    )
     checkers = tasks.create(wanted).checkers(judging)
     baseline = origin = None
     if options.baseline:

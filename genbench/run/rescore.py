@@ -34,7 +34,9 @@ def prepare(folder: RunFolder, given: Mapping[str, Any]) -> Callable[[], None]:
     ):  # else it is scored as its baselines were
         asked["own_transcripts"] = run.inputs.official is None
     terms = replace(
-        terms, judging=run.judging.model_copy(update=asked), tolerances=chosen.tolerance or terms.tolerances
+        terms,
+        judging=gating.with_alignment(terms.judging.model_copy(update=asked), run.profile),
+        tolerances=chosen.tolerance or terms.tolerances,
     )
     checkers = task.checkers(terms.judging)
     if baseline and baseline.resolve() == folder.path.resolve():
@@ -46,7 +48,7 @@ def prepare(folder: RunFolder, given: Mapping[str, Any]) -> Callable[[], None]:
     elif terms.baseline and (reason := baselines.difference(terms.baseline, checkers)):
         raise InputError(f"This run's baseline {reason}. Score the baseline likewise, and name it.")
     has_baseline = bool(terms.baseline)
-    gating.check_tolerances(terms.tolerances, (*task.default_metrics, *run.judging.metrics), has_baseline)
+    gating.check_tolerances(terms.tolerances, (*task.default_metrics, *terms.judging.metrics), has_baseline)
     devices = phases.scoring_devices(machine.choose_device(device, machine.describe()))
     for checker in checkers:
         checker.prepare([folder.samples[index] for index in run.scored or run.timed])

@@ -8,7 +8,8 @@ from rapidfuzz import fuzz, utils
 
 from genbench.errors import BrokenOutput
 from genbench.inputs import InputSet, datasets
-from genbench.metrics.wer import read_transcript
+from genbench.metrics import transcripts
+from genbench.metrics.wer import WerChecker, read_transcript
 from genbench.records import Sample
 from genbench.tasks.base import Task
 
@@ -22,7 +23,7 @@ class SpeechToText(Task):
     unit, volume_unit, priced_unit = "clip", "audio hours", "audio hour"
     takes_audio = True
     media_type = "text"
-    suffix = ".txt"
+    suffix, other_suffixes = ".txt", (".srt", ".vtt")
     default_scenario = "offline"
     requests_at_once = 64
     default_metrics, main_scores = ("wer",), ("word_accuracy",)
@@ -58,4 +59,9 @@ class SpeechToText(Task):
         return copies if long >= total * LONG_SHARE or len(copies) >= max(2, total * SHORT_SHARE) else {}
 
     def inspect(self, sample: Sample, data: Any) -> str | None:
-        return "is blank, but its clip has words" if sample.text and not data.strip() else None
+        if data.strip() or not WerChecker(self.generation.language or "en", True).expects_words(sample.text):
+            return None
+        return "is blank, but its clip has words"
+
+    def loop(self, data: Any) -> float:
+        return transcripts.loop(data)

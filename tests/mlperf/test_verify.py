@@ -89,7 +89,7 @@ def test_it_imports_no_torch(originals):
     script = (
         "import sys; from genbench import cli; sys.exit(cli.invoke(sys.argv[1:]) or 'torch' in sys.modules)"
     )
-    assert subprocess.run([sys.executable, "-c", script, "verify", originals / "speech"]).returncode == 0
+    assert subprocess.run([sys.executable, "-c", script, "verify", originals / "image"]).returncode == 0
 
 
 def test_a_latency_edited_in_the_journal(copy, mismatches):
@@ -262,3 +262,51 @@ def test_its_words_cannot_drive_the_terminal(copy, genbench):
 def test_another_kind_of_folder(genbench, tmp_path):
     ended = genbench("verify", tmp_path)
     assert (ended.code, "not a run folder" in ended.said) == (2, True)
+
+
+def test_a_baseline_taken_out_of_the_scores(double, originals, clips, mismatches):
+    folder = RunFolder(double("speech", "--samples", 6, "--baseline", originals / "speech").folder)
+    edit_json(folder.path / "scores.json", lambda fields: fields.update(baseline=None))
+    folder.save("result.json", derive.result(folder))
+    assert "scores.json" in mismatches(folder)
+
+
+def test_deleted_pixels_and_an_extra_output(copy, mismatches):
+    shutil.rmtree((folder := copy("image")).path / "raw")
+    (folder.outputs / "00001.png").write_bytes(b"")
+    assert all(words in mismatches(folder) for words in (".npy is missing", "00001.png is not one of"))
+
+
+def test_any_edit_of_loadgens_summary(copy, mismatches):
+    path = (folder := copy("video")).logs("performance") / "mlperf_log_summary.txt"
+    path.write_text(path.read_text().replace("SingleStream", "Offline"))
+    assert "not the summary that the run wrote" in mismatches(folder)
+
+
+def test_edited_figures_of_an_incomplete_run(double, mismatches):
+    folder = RunFolder(double("image", "--samples", 6, fault="error", fault_from=3).folder)
+    edit_json(folder.path / "result.json", lambda fields: fields["performance"].update(samples_per_s=1e6))
+    assert "performance.samples_per_s" in mismatches(folder)
+
+
+def test_a_kill_between_the_scores_and_the_result(double, mismatches, monkeypatch, tmp_path):
+    save_scores = RunFolder.save_scores
+
+    def then_killed(folder, scores):
+        save_scores(folder, scores)
+        shutil.copytree(folder.path, tmp_path / "killed")
+
+    monkeypatch.setattr(RunFolder, "save_scores", then_killed)
+    double("image", "--samples", 3)
+    folder = RunFolder(tmp_path / "killed")
+    assert mismatches(folder) == ""
+    edit_json(folder.path / "result.json", lambda fields: fields["performance"].update(samples_per_s=1e6))
+    assert mismatches(folder)
+
+
+def test_a_run_without_its_history_is_not_resumed_and_keeps_its_files(copy, genbench):
+    ((folder := copy("image")).path / "history.json").unlink()
+    before = tree(folder.outputs)
+    for command in ("resume", "score"):
+        ended = genbench(command, folder.path)
+        assert (ended.code, "history.json" in ended.said, tree(folder.outputs)) == (2, True, before)

@@ -7,9 +7,10 @@ from fractions import Fraction
 
 import pytest
 
-from genbench import derive, media
+from genbench import derive, media, profiles
 from genbench.errors import InputError
 from genbench.store import RunFolder
+from tests.inputs import sounds
 
 
 def made(log):
@@ -135,6 +136,7 @@ def test_a_run_gets_a_new_folder_under_results(double, tmp_path, plain_profile):
         ("video --device cuda:64", "Use one of"),
         ("video --dtype int4", "bf16"),
         ("video --steps 5000", "--steps"),
+        ("image --latent seed:99999999999999999999999", "18 digits"),
         ("video --batch-size 4", "--scenario offline"),
         ("video --time-limit soon", "45m"),
         ("video --prompts absent.txt", "absent.txt"),
@@ -167,6 +169,9 @@ def test_a_run_is_never_overwritten(double, tmp_path):
     [
         ("samples = ", "must be TOML"),
         ("smaples = 3", "smaples"),
+        ("[target.vbench]", "no limit"),
+        ("target.vbench = { min = 2, max = 1 }", "over its max"),
+        ("max_memory = '40'", "not a size"),
         ("target.sharpness.min = 3", "no metric 'sharpness'"),
         ('family = "sora"', "no model family"),
         ("[generation]\nsteps = 0", "generation.steps"),
@@ -192,3 +197,36 @@ def test_help_imports_nothing_heavy():
     ).stdout.split()
     assert "--samples" in words
     assert not {"torch", "numpy", "pydantic"} & set(words)
+
+
+def test_a_profile_adds_to_its_bases_limits(tmp_path):
+    (path := tmp_path / "own.toml").write_text(
+        'base = "reference"\n[target]\nwer.max = 3\nword_accuracy.max = 99.9'
+    )
+    target = profiles.load("speech", str(path)).target
+    assert (target["wer"].max, target["word_accuracy"].min, target["word_accuracy"].max) == (
+        3,
+        96.953571,
+        99.9,
+    )
+
+
+def test_a_run_to_score_later_does_not_stay_failed_once_it_is_mended(double):
+    run = double("image", "--samples", 3, "--score-later")
+    next((run.folder / "outputs").iterdir()).write_bytes(b"")
+    assert [double(command, run.folder).code for command in ("score", "resume")] == [1, 0]
+    assert double("score", run.folder).result["verdict"] == "pass"
+
+
+def test_audio_without_transcripts_is_warned_of_before_loading(double, tmp_path):
+    (tmp_path / "clips").mkdir()
+    sounds.write(tmp_path / "clips" / "a.wav", 0.1)
+    run = double("speech", "--dataset", "clips", "--mode", "accuracy")
+    assert run.err.index("nothing will be scored") < run.err.index("Loading")
+    assert "nothing will be scored" in run.result["warnings"][0]
+
+
+def test_a_score_of_one_sample_has_no_interval(double):
+    accuracy = double("video", "--samples", 4).result["accuracy"]
+    assert all(low < high for name, (low, high) in accuracy["intervals"].items() if name != "dynamic_degree")
+    assert accuracy["intervals"].keys() < accuracy["scores"].keys()
