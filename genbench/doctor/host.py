@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
 
-from huggingface_hub import constants, get_session, hf_hub_url
+from huggingface_hub import constants, get_session
 from huggingface_hub.utils import build_hf_headers
 
 from genbench import assets, profiles, threads
@@ -17,7 +17,7 @@ from genbench.store import nearest_existing
 
 MIN_FREE_GB = 2
 HUB_TIMEOUT_S = 5
-PUBLIC_FILE = ("openai/whisper-tiny", "config.json")
+PUBLIC_FILE = "openai/whisper-tiny/resolve/main/config.json"
 
 
 def folders() -> Iterator[Finding]:
@@ -51,9 +51,9 @@ def hub() -> Finding:
         )
 
     def status_code() -> int:
-        address, headers = hf_hub_url(*PUBLIC_FILE, endpoint=constants.ENDPOINT), build_hf_headers()
-        options = {"headers": headers, "timeout": HUB_TIMEOUT_S, "follow_redirects": False}
-        return get_session().head(address, **options).status_code  # type: ignore[arg-type,unused-ignore]
+        address, headers = f"{constants.ENDPOINT}/{PUBLIC_FILE}", build_hf_headers()
+        answer = get_session().head(address, headers=headers, timeout=HUB_TIMEOUT_S, follow_redirects=False)
+        return answer.status_code
 
     remedy = (
         "Check the network, HTTPS_PROXY, SSL_CERT_FILE and HF_ENDPOINT. To work offline, run `genbench fetch` on "

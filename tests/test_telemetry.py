@@ -1,0 +1,210 @@
+"""The sensors, on a fake NVML and a fake sysfs, and what a result makes of their readings."""
+
+import itertools
+import threading
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+import torch
+
+from genbench import energy, gpus, readings, sensors, telemetry
+from genbench.readings import Arithmetic, Card, GpuSummary, Reading, Telemetry
+from genbench.records import Usage
+from genbench.report import pages, telemetry_charts
+from genbench.systems import arithmetic, local
+from genbench.systems.ranks import totals
+from genbench.systems.ranks.group import Peer
+
+H200 = Card(device="cuda:0", name="H200", max_clock_mhz=1980, power_limit_w=700, default_power_limit_w=700)
+BUSY = Reading(clock_mhz=1700, watts=695, celsius=70, busy_percent=99)
+
+
+def card(reading=BUSY, limiters=(), count=20, **fields):
+    series = telemetry.Series(H200.model_copy(update=fields))
+    for number in range(count):
+        series.add(number / 2, reading, limiters)
+    return series
+
+
+def show_torch(monkeypatch, hip=None):
+    """Torch's first device is the driver's card 2, as under CUDA_VISIBLE_DEVICES=2."""
+    properties = SimpleNamespace(name="GPU", uuid="0a-2", pci_domain_id=0, pci_bus_id=0xC2, pci_device_id=0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    monkeypatch.setattr(torch.version, "hip", hip)
+
+
+def test_nvml_is_read_by_identity_in_its_units_and_may_lack_a_sensor(monkeypatch):
+    def unsupported(handle, sensor):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    reasons = pynvml.nvmlClocksEventReasonSwPowerCap | pynvml.nvmlClocksEventReasonHwThermalSlowdown
+    for name, function in {
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetHandleByUUID": {"GPU-0a-0": 0, "GPU-0a-2": 2}.get,
+        "nvmlDeviceGetClockInfo": lambda handle, clock: 1500 + handle,
+        "nvmlDeviceGetMaxClockInfo": lambda handle, clock: 1980,
+        "nvmlDeviceGetPowerUsage": lambda handle: 498_500,
+        "nvmlDeviceGetEnforcedPowerLimit": lambda handle: 500_000,
+        "nvmlDeviceGetPowerManagementDefaultLimit": lambda handle: 700_000,
+        "nvmlDeviceGetTemperature": unsupported,
+        "nvmlDeviceGetUtilizationRates": lambda handle: SimpleNamespace(gpu=97),
+        "nvmlDeviceGetCurrentClocksEventReasons": lambda handle: reasons,
+    }.items():
+        monkeypatch.setattr(pynvml, name, function)
+    show_torch(monkeypatch)
+    sensor = sensors.connect("cuda:0")
+    assert sensor.read() == (
+        Reading(clock_mhz=1502, watts=498.5, busy_percent=97),
+        ["power_cap", "temperature"],
+    )
+    assert (sensor.card.power_limit_w, sensor.card.default_power_limit_w) == (500, 700)
+
+
+def test_an_mi300_is_read_from_sysfs(monkeypatch, tmp_path):
+    (monitor := tmp_path / "0000:c2:00.0/hwmon/hwmon4").mkdir(parents=True)
+    files = {"power1_input": 745e6, "power1_cap": 750e6, "freq1_input": 1.9e9, "temp2_input": 81e3}
+    for name, value in (files | {"../../gpu_busy_percent": 100}).items():
+        (monitor / name).write_text(f"{value:.0f}\n")
+    monkeypatch.setattr(gpus, "PCI_DEVICES", tmp_path)
+    show_torch(monkeypatch, hip="7.2")
+    expected = Reading(clock_mhz=1900, watts=745, celsius=81, busy_percent=100)
+    assert sensors.connect("cuda:0").read() == (expected, ["power_cap"])
+
+
+def test_a_long_series_is_bounded_and_keeps_its_means_and_its_peak():
+    series, count = telemetry.Series(H200), 5000
+    for number in range(count):
+        hot = number >= 0.75 * count
+        reading = Reading(watts=number, celsius=95 if number == 7 else 60 if number % 2 else None)
+        series.add(number, reading, ["temperature"] * hot)
+    summary, points = series.summary(), series.points()
+    assert telemetry.MAX_POINTS / 2 < len(points) <= telemetry.MAX_POINTS
+    assert all(at_s == reading.watts for at_s, reading in points)
+    assert (summary.readings, summary.mean.watts, summary.mean.celsius) == (count, (count - 1) / 2, 60)
+    assert (summary.max_celsius, summary.limited_by) == (95, {"temperature": 0.25})
+
+
+def test_a_driver_that_fails_and_then_hangs_costs_only_its_readings(monkeypatch):
+    calls, hanging, release = itertools.count(), threading.Event(), threading.Event()
+
+    def read():
+        if (call := next(calls)) == 1:
+            raise OSError
+        if call == 4:
+            hanging.set()
+            release.wait()
+        return BUSY, []
+
+    monkeypatch.setattr(telemetry, "INTERVAL_S", 0.001)
+    monkeypatch.setattr(sensors, "connect", lambda device: {"cuda:0": sensors.Sensor(H200, read)}[device])
+    sampler = telemetry.Sampler(["cuda:0", "cuda:1", "cpu"])
+    sampler.start()
+    assert hanging.wait(60)
+    assert [(one.device, one.readings) for one in sampler.stop().cards] == [("cuda:0", 3)]
+    release.set()
+
+
+@pytest.mark.parametrize(
+    ("series", "working_share", "warning"),
+    [
+        (card(limiters=["power_cap", "clock_setting"]), 1, None),
+        (card(limiters=["power_cap"], power_limit_w=400), 1, "a power limit of 400 W"),
+        (card(limiters=["temperature"]), 1, "reached 70 °C"),
+        (card(limiters=["temperature"], count=3), 1, None),
+        (card(limiters=["power_brake"]), 1, "power supply"),
+        (card(Reading(clock_mhz=900), ["clock_setting"]), 1, "900 of 1,980 MHz"),
+        (card(Reading(busy_percent=35)), 1, "busy for only 35%"),
+        (card(Reading(busy_percent=35)), 0.4, None),  # the rest went on saving outputs between queries
+        (card(Reading(busy_percent=35)), None, None),
+    ],
+)
+def test_warnings(series, working_share, warning):
+    texts = list(readings.warnings(GpuSummary(cards=[series.summary()]), working_share))
+    assert [warning in text for text in texts] == ([True] if warning else [])
+
+
+def measured(series, rate=600e12):
+    return Telemetry(
+        cards=[series.summary()],
+        series={"cuda:0": series.points()},
+        arithmetic=Arithmetic(dtype="bf16", matmul_flops_per_s=rate, flops_per_sample=300e12),
+    )
+
+
+def test_ranks_add_their_rates_and_name_their_machines():
+    peers = [Peer(None, rank, node, "host") for rank, node in enumerate([0, 1])]
+    usages = [
+        Usage(**Usage(telemetry=measured(card(), rate)).model_dump(mode="json")) for rate in (7e14, 5e14)
+    ]
+    total = totals.usage(peers, usages).telemetry
+    assert [one.device for one in total.cards] == list(total.series) == ["node 0 cuda:0", "node 1 cuda:0"]
+    assert readings.summary(total, 2).matmul_share == 0.5
+    assert readings.summary(total, None).matmul_share is None
+    assert totals.usage(peers, [usages[0], Usage()]).telemetry.arithmetic is None
+    assert totals.usage(peers, [Usage()] * 2).telemetry is None
+
+
+def test_the_matrix_rate_counts_two_flops_for_each_multiplication(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+
+    def linear(left, right):
+        clock.now += 2 * len(left) ** 3 / 1e11
+
+    monkeypatch.setattr(torch.nn.functional, "linear", linear)
+    monkeypatch.setattr(arithmetic, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    assert arithmetic.matmul_flops_per_s(torch.device("cpu"), torch.bfloat16) == pytest.approx(1e11)
+    assert 1 < clock.now < 2
+
+
+def test_the_page_draws_what_was_read_and_escapes_a_cards_name():
+    read = measured(card(Reading(watts=695, busy_percent=99), ["power_cap"], name="<b>"))
+    facts, plots = telemetry_charts.describe(readings.summary(read, 1)), telemetry_charts.plots(read)
+    html = pages.TEMPLATES.get_template("telemetry.html").module.readings(list(facts), list(plots))
+    assert html.count("<polyline") == 2
+    assert "&lt;b&gt;: 99% busy, 695 of 700 W; at its power limit 100% of the time, which is normal" in html
+    assert "300.0 TFLOP/s, 50% of the 600.0" in html
+
+
+def test_a_run_reports_its_card_and_its_engines_warnings_and_verifies(double, monkeypatch):
+    from tests import doubles
+
+    hot = card(Reading(celsius=91, busy_percent=0), ["temperature"])
+    sampler = SimpleNamespace(start=lambda: None, stop=lambda: measured(hot))
+    monkeypatch.setattr(energy.telemetry, "Sampler", lambda devices: sampler)
+    monkeypatch.setattr(local, "_matmul_rate", lambda *_: Arithmetic(dtype="fp16", matmul_flops_per_s=1e12))
+    monkeypatch.setattr(arithmetic, "flops_per_sample", lambda family: 1e9)
+    monkeypatch.setattr(doubles.Engine, "warnings", ["From the engine."], raising=False)
+    run = double("image", "--samples", 3, "--mode", "performance")
+    figures, warnings = run.result["performance"], " ".join(run.result["warnings"])
+    assert figures["gpus"]["matmul_share"] == pytest.approx(figures["samples_per_s"] / 1000)
+    assert all(text in warnings for text in ("From the engine.", "91 °C", "The host set the pace"))
+    assert double("verify", run.folder).code == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["image", "video"])
+def test_the_traced_flops_are_those_that_torch_counts_in_a_real_sample(
+    genbench, plain_profile, monkeypatch, task
+):
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.utils.flop_counter import FlopCounterMode
+
+    from genbench.models.diffusion.engine import PipelineEngine
+
+    counted, generate = [], PipelineEngine.generate
+
+    def counting(self, batch):
+        with (
+            sdpa_kernel(SDPBackend.MATH),
+            FlopCounterMode(display=False) as counter,
+        ):  # it omits the CPU's kernel
+            outputs = generate(self, batch)
+        counted.append(counter.get_total_flops())
+        return outputs
+
+    monkeypatch.setattr(PipelineEngine, "generate", counting)
+    monkeypatch.setattr(local, "_matmul_rate", lambda *_: Arithmetic(dtype="fp32", matmul_flops_per_s=1e12))
+    run = genbench(task, "--profile", plain_profile, "--samples", 1, "--steps", 2, "--mode", "performance")
+    figures = run.result["performance"]
+    assert figures["gpus"]["flops_per_s"] / figures["samples_per_s"] == pytest.approx(counted[-1], rel=0.02)
