@@ -8,9 +8,9 @@ from genbench.report import charts
 # Each reading's title, unit and note.
 CHARTS = {
     "busy_percent": ("Utilisation", "% of the time", "Well under 100%, the GPU is waiting for the host."),
-    "clock_mhz": ("Clock", "MHz", "A clock that falls as the run goes on shows throttling."),
+    "clock_mhz": ("Clock", "MHz", "A fall during the run shows throttling."),
     "watts": ("Power", "W", "A busy card often runs at its limit, which is normal."),
-    "celsius": ("Temperature", "°C", "Most cards start to throttle between 83 and 95 °C."),
+    "celsius": ("Temperature", "°C", "A plateau, with a falling clock, shows that the cooling is too weak."),
 }
 TIME_UNITS = {"Hours": 3600, "Minutes": 60, "Seconds": 1}
 MIN_TIME_UNITS = 5
@@ -54,8 +54,8 @@ def plots(telemetry: Telemetry | None) -> Iterator[charts.Chart]:
     )
     x = charts.axis([0, end_s / TIME_UNITS[period]], f"{period} since the first query", zero=True)
     limits = {
-        "clock_mhz": {("highest", card.max_clock_mhz) for card in telemetry.cards},
-        "watts": {("limit", card.power_limit_w) for card in telemetry.cards},
+        "clock_mhz": {card.max_clock_mhz for card in telemetry.cards},
+        "watts": {card.power_limit_w for card in telemetry.cards},
     }
     for name, (title, unit, note) in CHARTS.items():
         pairs = [
@@ -66,7 +66,8 @@ def plots(telemetry: Telemetry | None) -> Iterator[charts.Chart]:
         ]
         if len(pairs) < 2:
             continue
-        marks = sorted((label, value) for label, value in limits.get(name, ()) if value)
+        marks = [("", limit) for limit in sorted(filter(None, limits.get(name, ())))]
+        note += " The dashed line is the card's limit." if marks else ""
         y = charts.axis([100, *(value for _, value in (*pairs, *marks))], unit, upright=True, zero=True)
         if len(telemetry.series) == 1:
             yield charts.Chart(title, x, y, note, line=pairs, y_marks=marks)
