@@ -7,26 +7,29 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from genbench import metrics
 from genbench.cli.console import plain
+from genbench.report import explanation
+from genbench.report.explanation import seconds
 from genbench.result import Accuracy, Performance, Result, Setup
 from genbench.store import RunFolder
 from genbench.tasks import TASKS
 
 STYLES = {"pass": "bold green", "ungated": "bold yellow", "fail": "bold red", "incomplete": "bold magenta"}
 UNUSABLE = {"fail": ", rejected", "incomplete": ", incomplete"}
-HEADINGS = {"ungated": "QUALITY NOT CHECKED"}
 
 
 def show(folder: RunFolder, result: Result, screen: Console) -> None:
-    heading = HEADINGS.get(result.verdict, result.verdict.upper())
-    screen.print(
-        plain(f"\n{heading}", STYLES[result.verdict]) + plain(f"  {_headline(result)}".rstrip(), "bold")
-    )
+    heading = plain(f"\n{explanation.heading(result).upper()}", STYLES[result.verdict])
+    screen.print(heading + plain(f"  {explanation.headline(result)}".rstrip(), "bold"))
     screen.print(plain("\n".join(result.reasons) + "\n"))
     grid = Table.grid(padding=(0, 2))
     grid.add_column(no_wrap=True, style="bold")
     grid.add_column(overflow="fold")
+    scores = folder.scores()
+    for label, lines in explanation.differences(folder, scores, result):
+        grid.add_row(plain(label), plain("\n".join(" ".join(line.split()) for line in lines)))
+    if result.baseline:
+        grid.add_row()
     official = folder.run.traffic.rules == "mlperf"
     for label, text in (
         *_speed(result),
@@ -38,39 +41,23 @@ def show(folder: RunFolder, result: Result, screen: Console) -> None:
     for warning in result.warnings:
         grid.add_row(plain("Warning", "yellow"), plain(warning))
     screen.print(grid)
-    for line in _last_lines(folder, result):
+    for line in _last_lines(folder, result, stopped_early=bool(scores and scores.early)):
         screen.print(line, soft_wrap=True)
 
 
-def _headline(result: Result) -> str:
-    """The one figure that matters: the scenario's, or the main score where no timing stands."""
-    task, figures, scores = TASKS[result.workload], result.performance, result.accuracy.scores or {}
-    if figures.samples is None or result.verdict in ("fail", "incomplete"):
-        names = [name for name in task.main_scores if name in scores]
-        return ", ".join(
-            f"{metrics.find(name).label} {scores[name]:.2f}{metrics.find(name).unit}" for name in names
-        )
-    if result.scenario in ("single-stream", "multi-stream"):
-        each = task.unit if result.scenario == "single-stream" else "query"
-        return f"{seconds(figures.latency_s.mean)} per {each}"
-    if figures.audio_s_per_s:
-        return f"{figures.audio_s_per_s:,.1f} seconds of audio per second"
-    return f"{figures.samples_per_s:.4g} {task.unit}s per second"
-
-
-def _last_lines(folder: RunFolder, result: Result) -> Iterator[Text]:
+def _last_lines(folder: RunFolder, result: Result, stopped_early: bool) -> Iterator[Text]:
     """Outside the table, so that they are never folded and can be copied."""
     settings, name = folder.run.settings, shlex.quote(str(folder.path))
     engine = f" --engine {shlex.quote(settings.engine)}" if settings.user_engine else ""
     yield plain(f"\nRun folder: {folder.path}")
-    if result.verdict == "incomplete":
+    if result.baseline:
+        yield plain(f"Side by side with the baseline: {folder.path / 'report.html'}")
+    if stopped_early and result.verdict == "fail":
+        yield plain(f"--fail-fast stopped the run early. To finish it anyway: genbench resume {name}{engine}")
+    elif result.verdict == "incomplete":
         yield plain(f"To finish it: genbench resume {name}{engine}", "bold")
     elif folder.run.traffic.rules == "mlperf" and folder.run.timed and result.verdict != "fail":
         yield plain(f"For a submission: genbench audit {name}{engine} && genbench export {name}")
-
-
-def seconds(value: float | None) -> str:
-    return "n/a" if value is None else f"{value:,.0f} s" if value >= 1000 else f"{value:.3g} s"
 
 
 def _speed(result: Result) -> Iterator[tuple[str, str]]:
@@ -91,7 +78,7 @@ def _speed(result: Result) -> Iterator[tuple[str, str]]:
     }
     offered = f" ({figures.target_qps:.4g} offered)" if figures.target_qps else ""
     yield "Throughput", ", ".join(f"{rate:.4g} {name}/s" for name, rate in rates.items() if rate) + offered
-    if figures.stages_s:
+    if figures.stages_s and not explanation.stages(result):
         yield (
             "Stages",
             ", ".join(f"{name.replace('_', ' ')} {seconds(took)}" for name, took in figures.stages_s.items()),
@@ -132,18 +119,11 @@ def _quality(result: Result) -> Iterator[tuple[str, str]]:
         else ""
     )
     yield "Scores", f"{accuracy.samples} samples{words}. {accuracy.note or ''}"
-    for name, value in accuracy.scores.items():
-        if name not in metrics.METRICS:  # a count, such as that of the words
-            continue
-        text = f"{value:.4f}" if value <= 1 else f"{value:.2f}"
-        if interval := (accuracy.intervals or {}).get(name):
-            text += " (95%: {:.{digits}f} to {:.{digits}f})".format(*interval, digits=4 if value <= 1 else 2)
-        for check in result.checks:
-            if check.score == name and check.margin is not None:
-                text += f"; {check.name} {check.target}, margin {check.margin:+.2f}"
-        if metrics.find(name).by_sample and (worst := (accuracy.worst or {}).get(name)):
-            text += f"; worst: {', '.join(map(str, worst[:3]))}"
-        yield f"  {name}", text
+    for row in explanation.score_rows(result):
+        parts = [f"{row.value} (95%: {row.interval})" if row.interval else row.value]
+        parts += [f"baseline {row.baseline}"] if row.baseline else []
+        parts += [f"{check.status}: {explanation.limit(check)}" for check in row.checks]
+        yield f"  {row.label}", "; ".join(parts)
 
 
 def _mlperf(result: Result, official: bool) -> Iterator[tuple[str, str]]:

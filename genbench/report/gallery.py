@@ -1,8 +1,13 @@
-"""The outputs that a run's page shows: broken ones first, then the worst."""
+"""The outputs that a run's page shows: the worst of its own, and those that lost most beside the baseline's."""
 
+import json
+import shutil
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import groupby
+from pathlib import Path
 from statistics import fmean
 
 from rapidfuzz.distance import Levenshtein
@@ -10,89 +15,165 @@ from rapidfuzz.distance import Levenshtein
 from genbench import metrics, stats
 from genbench.errors import BrokenOutput
 from genbench.metrics.wer import forgive_compounds, read_transcript
-from genbench.records import Measurement, Scores
-from genbench.report import wording
+from genbench.records import Measurement, Origin, Scores
+from genbench.report import losses, wording
+from genbench.report.attachments import Attachments
+from genbench.run.movement import BaselineOutputs
 from genbench.store import RunFolder
 from genbench.tasks import TASKS
 
-MAX_SHOWN = {"video": 12, "image": 24, "text": 20}  # by media type
+# By media type.
+MAX_SHOWN = {"video": 12, "image": 24, "text": 20}
+MAX_PAIRS = {"video": 4, "image": 6, "text": 6}
 MAX_TEXT = 600  # characters
 MAX_TRANSCRIPT = 200  # words
+DIGEST_CHARACTERS = 16
 
 
 @dataclass(frozen=True)
 class Item:
     index: int
-    text: str
+    title: str  # the prompt, or the name of the audio file
     link: str | None  # relative to the page; None if the file is not there
-    problem: str | None
     scores: list[str]
+    problem: str | None = None
+    remarks: list[str] = field(default_factory=list)
     words: list[tuple[str, str]] = field(default_factory=list)  # each "same", "missed" or "wrong"
+    poster: str | None = None
+    audio: str | None = None
 
 
-def items(folder: RunFolder) -> tuple[list[Item], int]:
-    """Return the outputs to show, and how many there are in all."""
-    lines, scores = folder.lines(), folder.scores()
-    kept = {line.index: line for line in lines if line.file}
-    problems = {line.index: line.problem for line in lines if line.problem}
-    every = scores.tallies if scores else {}
-    tallies = {
-        name: every[name] for name, metric in metrics.METRICS.items() if name in every and metric.by_sample
-    }
-    places: dict[int, list[float]] = defaultdict(list)
-    for name, tally in tallies.items():
-        for place, index in enumerate(stats.worst(name, tally)):
-            places[index].append(place / len(tally))
-    unmeasured = set(scores.samples) - set(places) if scores and scores.problems else set()
-    ordered = sorted(
-        kept.keys() | problems.keys(),
-        key=lambda index: (
-            index not in problems,
-            index not in unmeasured,
-            fmean(places.get(index, [1])),
-            index,
-        ),
-    )
-    media_type = TASKS[folder.run.settings.workload].media_type
-    shown, is_text = ordered[: MAX_SHOWN[media_type]], media_type == "text"
-    measured = _measurements(folder, shown) if is_text else {}
-    gallery = []
-    for index in shown:
-        there = index in kept and folder.output(kept[index]).is_file()
-        words = _marked(measured[index], scores) if index in measured and scores else []
-        if is_text and there and not words:
-            try:
-                words = [("same", _cut(read_transcript(folder.output(kept[index]))))]
-            except BrokenOutput as broken:
-                problems.setdefault(index, str(broken))
-        gallery.append(
-            Item(
-                index=index,
-                text=_cut(folder.samples[index].text or ""),
-                link=f"outputs/{kept[index].file}" if there else None,
-                problem=problems.get(index) or (None if there else "is no longer in outputs/"),
-                scores=[
-                    wording.named_score(name, tally[index][0] / tally[index][1])
-                    for name, tally in tallies.items()
-                    if index in tally and tally[index][1]
-                ],
-                words=words,
-            )
+@dataclass(frozen=True)
+class Pair:
+    before: Item
+    after: Item
+    change: str
+    moved: list[str]
+
+
+class Gallery:
+    def __init__(self, folder: RunFolder, scores: Scores | None, attachments: Attachments) -> None:
+        self.folder, self.scores, self.attachments = folder, scores, attachments
+        self.task = TASKS[folder.run.settings.workload]
+        self.lines = folder.lines()
+        self.kept = {line.index: line for line in self.lines if line.file}
+        self.problems = {line.index: line.problem for line in self.lines if line.problem}
+
+    def worst(self) -> tuple[list[Item], int]:
+        """Return the outputs to show, broken ones first, and how many there are in all."""
+        scores, places = self.scores, defaultdict(list)
+        for name, tally in scores.tallies.items() if scores else ():
+            if metrics.find(name).by_sample and metrics.find(name).module:
+                for place, index in enumerate(stats.worst(name, tally)):
+                    places[index].append(place / len(tally))
+        unmeasured = set(scores.samples) - set(places) if scores and scores.problems else set()
+        ordered = sorted(
+            self.kept.keys() | self.problems.keys(),
+            key=lambda index: (
+                index not in self.problems,
+                index not in unmeasured,
+                not self._remarks(index),
+                fmean(places.get(index, [1])),
+                index,
+            ),
         )
-    return gallery, len(ordered)
+        return [self._item(index) for index in ordered[: MAX_SHOWN[self.task.media_type]]], len(ordered)
+
+    def pairs(self, lost: losses.Losses, origin: Origin, indices: Sequence[int]) -> list[Pair]:
+        """Return the first few of these samples, each beside the baseline's."""
+        outputs, pairs = BaselineOutputs(origin, lost.theirs), []
+        for index in indices[: MAX_PAIRS[self.task.media_type]]:
+            after = replace(self._item(index), scores=_own_scores(lost.ours, index))
+            before = self._baseline_item(after, lost.theirs, outputs)
+            pairs.append(Pair(before, after, lost.change(index), _own_scores(lost.ours, index, moved=True)))
+        return pairs
+
+    def _item(self, index: int) -> Item:
+        sample, line = self.folder.samples[index], self.kept.get(index)
+        link = f"outputs/{line.file}" if line and self.folder.output(line).is_file() else None
+        item = Item(
+            index=index,
+            title=_cut(losses.title(sample)),
+            link=link,
+            scores=_own_scores(self.scores, index) + _own_scores(self.scores, index, moved=True),
+            problem=self.problems.get(index) or (None if link else "is no longer in outputs/"),
+            remarks=self._remarks(index),
+        )
+        if self.task.media_type == "text":
+            return self._with_transcript(item)
+        return self._with_poster(item, str(line and line.sha256)[:DIGEST_CHARACTERS])
+
+    def _remarks(self, index: int) -> list[str]:
+        line = self.kept.get(index)
+        faults = {"repeats itself in a loop": line and line.loop, "was cut off": line and line.cut_off}
+        return [text for text, applies in faults.items() if applies]
+
+    def _with_poster(self, item: Item, content: str) -> Item:
+        if self.task.media_type != "video" or not item.link:
+            return item
+        return replace(item, poster=self.attachments.poster(item.link, content))
+
+    def _with_transcript(self, item: Item) -> Item:
+        """A clip is copied only where there is a reason to listen: its transcript is not known to be right."""
+        sample, words, problem = self.folder.samples[item.index], [], item.problem
+        if self.scores and sample.text is not None and item.index in self._compared:
+            words = _marked(self._compared[item.index], self.scores)
+        is_right = bool(words) and all(kind == "same" for kind, _ in words) and len(words) <= MAX_TRANSCRIPT
+        if item.link and not words:
+            try:
+                words = [("same", _cut(read_transcript(self.folder.path / item.link)))]
+            except BrokenOutput as broken:
+                problem = problem or str(broken)
+        audio = None if is_right else self.attachments.clip(sample)
+        return replace(item, words=words, problem=problem, audio=audio)
+
+    @cached_property
+    def _compared(self) -> dict[int, Measurement]:
+        return _compared_words(self.folder)
+
+    def _baseline_item(self, ours: Item, theirs: Scores, outputs: BaselineOutputs) -> Item:
+        index, is_text = ours.index, self.task.media_type == "text"
+
+        def copy(target: Path) -> None:
+            source = outputs.path(index)
+            if not is_text:
+                shutil.copyfile(source, target)
+            elif words := _compared_words(outputs.folder).get(index):
+                target.write_text(json.dumps(_marked(words, theirs)), "ascii")
+            else:
+                raise BrokenOutput("the baseline has lost its measurements")
+
+        content = f"{theirs.outputs[:DIGEST_CHARACTERS]}-{index:05}"
+        link = self.attachments.add(f"baseline-{content}{'.json' if is_text else self.task.suffix}", copy)
+        item = Item(
+            index=index,
+            title=ours.title,
+            link=link,
+            scores=_own_scores(theirs, index),
+            problem=None if link else "is no longer in the baseline's folder",
+            words=json.loads((self.folder.path / link).read_bytes()) if link and is_text else [],
+        )
+        return self._with_poster(item, content)
+
+
+def _own_scores(scores: Scores | None, index: int, moved: bool = False) -> list[str]:
+    """Return one sample's scores: either those of its quality, or those of how far it moved."""
+    tallies = scores.tallies if scores else {}
+    return [
+        wording.named_score(name, value)
+        for name, metric in metrics.METRICS.items()
+        if metric.by_sample and (metric.module is None) == moved
+        if (value := losses.own_score(tallies.get(name, {}), index)) is not None
+    ]
 
 
 def _cut(text: str) -> str:
     return text if len(text) <= MAX_TEXT else f"{text[:MAX_TEXT]}\u2026"
 
 
-def _measurements(folder: RunFolder, shown: list[int]) -> dict[int, Measurement]:
-    wanted = {index for index in shown if folder.samples[index].text is not None}
-    return {
-        line.index: line.found
-        for _, line in folder.measurements.entries()
-        if line.index in wanted and {"reference", "hypothesis"} <= line.found.keys()
-    }
+def _compared_words(folder: RunFolder) -> dict[int, Measurement]:
+    entries = (line for _, line in folder.measurements.entries())
+    return {line.index: line.found for line in entries if {"reference", "hypothesis"} <= line.found.keys()}
 
 
 def _marked(measurement: Measurement, scores: Scores) -> list[tuple[str, str]]:

@@ -1,10 +1,13 @@
 """A run's report.html."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from genbench import derive, metrics
-from genbench.records import Finished, Startup
-from genbench.report import charts, gallery, pages, rows, wording
+from genbench.records import Finished, Scores, Startup
+from genbench.report import charts, explanation, losses, pages, rows, wording
+from genbench.report.attachments import Attachments
+from genbench.report.gallery import Gallery
 from genbench.report.wording import figure
 from genbench.result import Result
 from genbench.store import RunFolder
@@ -12,9 +15,14 @@ from genbench.tasks import TASKS
 
 
 def write(folder: RunFolder, result: Result) -> None:
-    history = folder.history()
+    history, scores = folder.history(), folder.scores()
     startup, _ = derive.timed_startup(history)
-    shown, total = gallery.items(folder)
+    gallery = Gallery(folder, scores, attachments := Attachments(folder.path))
+    shown, total = gallery.worst()
+    lost, pairs = losses.of(folder.run, scores, result), []
+    if lost and (origin := lost.ours.origin or folder.run.origin):
+        pairs = gallery.pairs(lost, origin, lost.indices or losses.moved_most(lost.ours))
+    faulty = {"repeat themselves in a loop": result.looped, "were cut off": result.cut_off}
     text = pages.render(
         "run.html",
         name=folder.path.resolve().name,
@@ -25,16 +33,36 @@ def write(folder: RunFolder, result: Result) -> None:
         charts=list(_charts(result, derive.timed_lines(folder, history))),
         gallery=shown,
         total=total,
+        explain=explanation,
+        stopped_early=bool(scores and scores.early),
+        lost=lost,
+        pairs=pairs,
+        movement_chart=_movement_chart(scores) if scores else None,
+        faulty={
+            fault: [f"{losses.title(folder.samples[index])} (sample {index})" for index in indices]
+            for fault, indices in faulty.items()
+        },
         setup=[(label, value) for label, value in _setup(folder, startup, result) if value],
         task=TASKS[result.workload],
     )
     pages.save(folder.path / "report.html", text)
+    if scores and not scores.problems:  # until then, a copy that the page will need again may be the last one
+        attachments.remove_unused()
+
+
+def _movement_chart(scores: Scores) -> charts.Chart | None:
+    values = [scores.tallies["psnr"][index][0] for index in losses.moved_most(scores)]
+    if len(values) < 2:
+        return None
+    chart = charts.histogram(f"The {len(values):,} outputs that moved", values, "PSNR (dB)", {})
+    return replace(chart, y=replace(chart.y, label="Outputs"))
 
 
 def _tiles(result: Result) -> Iterator[tuple[str, str, str]]:
     """Yield each headline figure's label, value and detail."""
     figures, accuracy, task = result.performance, result.accuracy, TASKS[result.workload]
-    latency, unit, standing = figures.latency_s, f"{task.unit}s", wording.status(figures.standing or "")
+    latency, unit = figures.latency_s, f"{task.unit}s"
+    standing = explanation.heading(result) if result.verdict == "ungated" else figures.standing
     if figures.samples and result.scenario != "offline":
         spread = ", ".join(
             f"{name} {figure(getattr(latency, name))}" for name in ("p50", "p90", "p99", "max")
@@ -48,8 +76,9 @@ def _tiles(result: Result) -> Iterator[tuple[str, str, str]]:
         parts.append(f"{figures.samples:,} {unit} in {figure(figures.duration_s)} s")
         yield f"Throughput, {standing}", f"{figure(figures.samples_per_s)} {unit}/s", ", ".join(parts)
     for name in rows.headline_scores(task, scores := accuracy.scores or {}):
-        detail = accuracy.note or f"on {accuracy.samples:,} {unit}"
-        yield metrics.find(name).label, wording.score(name, scores[name]), detail
+        if metrics.find(name).module:
+            detail = accuracy.note or f"on {accuracy.samples:,} {unit}"
+            yield metrics.find(name).label, wording.score(name, scores[name]), detail
     if figures.energy:
         detail = f"{figure(figures.mean_watts)} W on average: {figures.energy.scope}"
         yield f"Energy per {task.unit}", f"{figure(figures.joules_per_sample)} J", detail

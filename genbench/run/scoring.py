@@ -10,7 +10,7 @@ from genbench.errors import BrokenOutput
 from genbench.measurements import Measurements
 from genbench.metrics.base import Checker
 from genbench.records import AssetRecord, Finished, Judging, Origin, Run, Scores, Tally
-from genbench.run import baselines, fidelity
+from genbench.run import baselines, fidelity, movement
 from genbench.store import RunFolder, outputs_digest
 from genbench.systems.ranks.scoring import RemoteChecker, borrowed
 from genbench.tasks.base import Task
@@ -55,6 +55,8 @@ def score(
             )
         if not problems:
             tallies |= checker.summarise(samples, found)
+    if terms.origin and terms.baseline and terms.baseline != run.shipped_baseline and not problems:
+        tallies |= movement.tallies(folder, lines, terms.origin, terms.baseline, devices[0])
     scores = Scores(
         command=run.command,
         judges=baselines.identity(checkers),

@@ -1,0 +1,179 @@
+"""What a run says of its baseline, and how that survives the baseline's and the inputs' going away."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import soundfile
+
+from genbench import derive
+from genbench.metrics import similarity
+from genbench.records import Sample
+from genbench.report import losses, run_page
+from genbench.report.attachments import Attachments
+from genbench.store import RunFolder
+from tests import engines
+
+SPOIL = "outputs = [255 - np.array(one) if request.index == 1 else one for request, one in zip(requests, outputs)]"
+
+
+def page(folder):
+    return (folder / "report.html").read_text()
+
+
+def links(folder):
+    """Every file that the page shows, each of which must be inside the run's folder."""
+    names = set(re.findall(r'(?:src|poster)="([^"]+)"', page(folder)))
+    assert all(
+        re.fullmatch(r"(report|outputs)/[\w.-]+", name) and (folder / name).is_file() for name in names
+    )
+    return names
+
+
+def pairs(folder):
+    return re.findall(r'<article class="pair">.*?</article>', page(folder), re.S)
+
+
+@pytest.fixture
+def pictures(double, tmp_path):
+    """Make a baseline, and return it with a function that makes a run whose sample 1 is inverted."""
+    (tmp_path / "prompts.txt").write_text("a fox\na <b>kite</b>\na tram\n")
+
+    def begin(task):
+        arguments = (task, "--prompts", "prompts.txt", "--mode", "accuracy", "--engine")
+        before, spoilt = double(*arguments, engines.write(tmp_path)), engines.write(tmp_path, SPOIL, "spoilt")
+        return before.folder, lambda *more: double(*arguments, spoilt, "--baseline", before.folder, *more)
+
+    return begin
+
+
+@pytest.mark.parametrize(("task", "copies"), [("image", 1), ("video", 5)])
+def test_the_changed_sample_stands_beside_the_baselines_wherever_the_run_goes(
+    pictures, double, tmp_path, task, copies
+):
+    before, run = pictures(task)
+    after = run()
+    tallies = RunFolder(after.folder).scores().tallies
+    assert [tallies["psnr"][index][0] == 100 for index in range(3)] == [True, False, True]
+    assert tallies["ssim"][1][0] < 0.5 < tallies["ssim"][0][0]
+    assert "Outputs moved PSNR" in after.said
+    assert not [check for check in after.result["checks"] if check["score"] in ("psnr", "ssim")]
+    (pair,) = pairs(after.folder)
+    assert "a &lt;b&gt;kite" in pair
+    theirs, ours = (after.folder / name for name in re.findall(r'src="([^"]+)"', pair))
+    assert theirs.read_bytes() == (before / "outputs" / ours.name).read_bytes() != ours.read_bytes()
+    assert page(after.folder).count("<video") == page(after.folder).count(" poster=")
+    shown = links(after.folder)
+    assert len(list((after.folder / "report").iterdir())) == copies
+
+    shutil.rmtree(before)
+    moved = after.folder.rename(tmp_path / "elsewhere")
+    assert double("score", moved).code == after.code
+    assert (links(moved), RunFolder(moved).scores().tallies) == (shown, tallies)
+    assert "MISMATCH" not in double("verify", moved).said
+
+
+@pytest.mark.parametrize("fate", ["moved", "emptied", "changed", "replaced"])
+def test_a_baseline_that_is_no_longer_there_still_gates(pictures, double, fate):
+    before, run = pictures("image")
+    after = run("--score-later")
+    if fate == "moved":
+        before.rename(before.with_name("moved"))
+    elif fate == "emptied":
+        shutil.rmtree(before / "outputs")
+    elif fate == "changed":
+        shutil.copy(before / "outputs/00000.png", before / "outputs/00001.png")
+    else:
+        shutil.rmtree(before)
+        shutil.copytree(after.folder, before)
+    scored = double("score", after.folder)
+    assert scored.code in (0, 1) and "cannot be compared" in scored.said
+    assert "baseline" in [check["name"] for check in scored.result["checks"]]
+    assert "psnr" not in scored.result["accuracy"]["scores"]
+    assert all(name.startswith("outputs/") for name in links(after.folder))
+
+
+def test_a_profiles_limit_gates_the_movement_and_lpips_joins_when_its_weights_do(
+    pictures, double, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(similarity, "load_lpips", lambda device: None)
+    (tmp_path / "close.toml").write_text('base = "mini"\nbaseline = ""\n[target.ssim]\nmin = 0.99\n')
+    after = pictures("image")[1]("--profile", "close.toml")
+    assert [check["status"] for check in after.result["checks"] if check["score"] == "ssim"] == ["missed"]
+    assert "lpips" not in after.result["accuracy"]["scores"]
+    calls = []
+    monkeypatch.setattr(similarity, "load_lpips", lambda device: lambda *pair: calls.append(1) or 0.25)
+    for _ in range(2):
+        assert (double("score", after.folder).result["accuracy"]["scores"]["lpips"], len(calls)) == (0.25, 3)
+
+
+def tone(path, hertz, seconds=1):
+    soundfile.write(path, 0.3 * np.sin(2 * np.pi * hertz * np.arange(16_000 * seconds) / 16_000), 16_000)
+    return str(path)
+
+
+def pitch(sound):
+    return round(np.abs(np.fft.rfft(sound)).argmax() * 16_000 / len(sound), -1)
+
+
+def test_transcripts_are_ordered_by_what_they_lost_and_can_be_heard_without_the_inputs(double, tmp_path):
+    (calls := tmp_path / "calls").mkdir()
+    said = ["red fox runs far", "green kite flies high", "blue tram stops here"]
+    for number, text in enumerate(said):
+        tone(calls / f"call-{number}.wav", 300 + 100 * number)
+        (calls / f"call-{number}.txt").write_text(text)
+
+    def run(name, heard, *more):
+        engine = engines.write(
+            tmp_path, f"outputs = [{heard}[request.index % 3] for request in requests]", name
+        )
+        return double("speech", "--dataset", calls, "--engine", engine, *more)
+
+    # The first clip is the worst in both runs, and so lost nothing.
+    before = run("before", ["bed box buns far", *said[1:]])
+    heard = ["bed box buns far", "green bite flies high", "blue pram shops here"]
+    after = run("after", heard, "--baseline", before.folder)
+    assert "Lost most call-2.wav: WER 50.00%, was 0.00% call-1.wav: WER 25.00%, was 0.00%" in after.said
+    assert "Speed The same work takes" in after.said and "What differs engine" in after.said
+    first, _ = shown = pairs(after.folder)
+    theirs, ours = first.split("This run")
+    assert "<del>" not in theirs and re.findall("<del>(.*?)<", ours) == ["pram", "shops"]
+    assert pitch(soundfile.read(after.folder / re.search(r'<audio src="([^"]+)', first)[1])[0]) == 500
+
+    shutil.rmtree(calls)
+    shutil.rmtree(before.folder)
+    double("score", after.folder)
+    assert pairs(after.folder) == shown and len(links(after.folder)) == 3
+
+    journal = after.folder / "samples.jsonl"
+    faults = {1: {"loop": 0.5}, 2: {"cut_off": True}}
+    journal.write_text("".join(json.dumps(one | faults.get(one["index"], {})) + "\n" for one in after.lines))
+    run_page.write(folder := RunFolder(after.folder), derive.result(folder))
+    assert "in a loop: 1</summary><p>call-1.wav" in page(after.folder)
+    assert "cut off: 1</summary><p>call-2.wav" in page(after.folder)
+
+
+def test_a_packed_clip_and_a_part_of_a_file_play_as_the_model_heard_them(tmp_path, empty_cache):
+    low, high = tone(tmp_path / "low.wav", 300), tone(tmp_path / "high.wav", 900)
+    soundfile.write(
+        both := tmp_path / "both.wav", np.hstack([soundfile.read(one)[0] for one in (low, high)]), 16_000
+    )
+    packed = Sample(index=0, text="", audio=(low, high))
+    part = Sample(index=1, text="", audio=(str(both),), start_s=1, end_s=2)
+    attachments = Attachments(tmp_path)
+    joined, cut = (soundfile.read(tmp_path / attachments.clip(sample))[0] for sample in (packed, part))
+    assert (round(len(joined) / 16_000, 1), pitch(joined[:16_000]), pitch(joined[-16_000:])) == (
+        2.5,
+        300,
+        900,
+    )
+    assert (round(len(cut) / 16_000, 1), pitch(cut)) == (1, 900)
+    assert [losses.title(packed), losses.title(part)] == ["low.wav and 1 more", "both.wav, 1 s to 2 s"]
+    assert attachments.clip(Sample(index=2, text="", audio=(low,), sha256=("0" * 64,))) is None
+
+    (tmp_path / "report/notes.txt").touch()
+    (again := Attachments(tmp_path)).clip(part)
+    again.remove_unused()
+    assert sorted(path.name for path in (tmp_path / "report").iterdir()) == ["clip-00001.mp3", "notes.txt"]
