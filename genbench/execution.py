@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from genbench import derive
@@ -29,9 +31,23 @@ class Ended:
     exit_code: int
 
 
+def summary_expected(summary: Path | None, output: Path | None) -> AbstractContextManager[None]:
+    """Wrap all that could refuse a run, so that --summary never holds an earlier run's result."""
+    if not summary:
+        return nullcontext()
+    from genbench.report import summaries
+
+    return summaries.expected(summary, output)
+
+
 def run(
     task: TaskName, options: Options, command: str, code: "UserCode | None" = None, own_process: bool = True
 ) -> Ended:
+    with summary_expected(options.summary, options.output):
+        return _run(task, options, command, code, own_process)
+
+
+def _run(task: TaskName, options: Options, command: str, code: "UserCode | None", own_process: bool) -> Ended:
     resolve.check_options(task, options)  # before torch is imported, so that a mistake is reported at once
     if options.output:
         check_unused(options.output)
@@ -67,7 +83,7 @@ def conclude(
     folder: RunFolder, work: Callable[[], None], shield: Callable[[], None], options: Options
 ) -> Ended:
     """Do the work on a locked folder, then write its result however the work ended."""
-    from genbench.report import run_page
+    from genbench.report import run_page, summaries
     from genbench.run import phases
 
     stop_code = phases.attempt(folder, work, shield)
@@ -78,6 +94,14 @@ def conclude(
         run_page.write(folder, result)
     except OSError as error:
         log.warning("Cannot write the result: %s. Free some space, then run `genbench resume`.", error)
-        return Ended(folder, result, stop_code or 3)
+        stop_code = stop_code or 3
+    try:
+        if options.summary:
+            summaries.write(
+                options.summary, {f"{result.workload} {result.profile}": result}, options.require_pass
+            )
+    except OSError as error:
+        log.warning("Cannot write the summary: %s. Mend that, then run `genbench resume --summary`.", error)
+        stop_code = stop_code or 3
     not_passed = 4 if options.require_pass and result.verdict == "ungated" else None
     return Ended(folder, result, stop_code or not_passed or EXIT_CODES[result.verdict])

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import AbstractContextManager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -45,17 +45,26 @@ def resume(run: Path, /, *, given: Given, json: Json = False) -> int:
     from genbench import execution
     from genbench.store import RunFolder
 
-    return show(lambda: execution.resume(RunFolder(run), options.parse(given, command="resume")), json)
+    with summary_expected(given):
+        return show(lambda: execution.resume(RunFolder(run), options.parse(given, command="resume")), json)
 
 
 def _benchmark(task: TaskName, given: Given, json: bool) -> int:
     from genbench import execution
 
-    if (chosen := options.parse(given, task)).sweep:
-        from genbench.cli.sweeping import sweep
+    with summary_expected(given):
+        if (chosen := options.parse(given, task)).sweep:
+            from genbench.cli.sweeping import sweep
 
-        return sweep(task, given, json)
-    return show(lambda: execution.run(task, chosen, console.command), json)
+            return sweep(task, given, json)
+        return show(lambda: execution.run(task, chosen, console.command), json)
+
+
+def summary_expected(given: Given) -> AbstractContextManager[None]:
+    """Take the options as they were typed, since checking them may be what refuses the run."""
+    from genbench import execution
+
+    return execution.summary_expected(given.get("summary"), given.get("output"))
 
 
 def show(work: "Callable[[], Ended]", json: bool) -> int:

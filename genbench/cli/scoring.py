@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast, get_args
 from genbench import options
 from genbench.cli import console
 from genbench.cli.arguments import Given, Json, with_options
-from genbench.cli.running import show
+from genbench.cli.running import show, summary_expected
 from genbench.errors import InputError
 from genbench.names import TaskName
 from genbench.stopping import stoppable
@@ -29,11 +29,12 @@ def score(what: str, path: Path | None = None, /, *, given: Given, json: Json = 
     path
         The other tool's outputs.
     """
-    if path is None and (what not in get_args(TaskName) or Path(what, "run.json").exists()):
-        return show(partial(_rescore, Path(what), given), json)
-    if path is None or what not in get_args(TaskName):
-        raise InputError("Write `genbench score RUN`, or `genbench score video|image|speech FOLDER`.")
-    return show(partial(_import, cast(TaskName, what), path, given), json)
+    with summary_expected(given):
+        if path is None and (what not in get_args(TaskName) or Path(what, "run.json").exists()):
+            return show(partial(_rescore, Path(what), given), json)
+        if path is None or what not in get_args(TaskName):
+            raise InputError("Write `genbench score RUN`, or `genbench score video|image|speech FOLDER`.")
+        return show(partial(_import, cast(TaskName, what), path, given), json)
 
 
 def _rescore(path: Path, given: Given) -> "Ended":
