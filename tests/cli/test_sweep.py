@@ -5,6 +5,7 @@ import signal
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import pytest
 
@@ -13,6 +14,7 @@ from genbench.cli import sweeping
 from genbench.errors import InputError
 from genbench.report import rows
 from genbench.run import grid
+from tests import engines
 
 
 def test_a_grid_has_every_combination_that_can_run():
@@ -25,6 +27,27 @@ def test_a_grid_has_every_combination_that_can_run():
     }
 
 
+def test_any_option_can_be_swept_and_its_values_may_be_paths():
+    text = """model=a/best,b/best,"my models/x, y" offload=none label=k=v,none"""
+    points = grid.points("image", {"sweep": text, "label": ["old=1"]})
+    assert [options.as_flags(point) for _, point in points.values()] == [
+        [f"--model={model}", "--offload=none", *label]
+        for model in ("a/best", "b/best", "my models/x, y")
+        for label in (["--label=k=v"], [])
+    ]
+    assert list(points)[1:3] == ["model-best_offload-none_label-none", "model-best_offload-none_label-k-v-3"]
+    flags = [grid.as_typed(own) for own, _ in grid.points("speech", {"sweep": "pack=true,false"}).values()]
+    assert flags == [["--pack"], []]
+
+
+def test_an_option_of_the_fast_engine_does_not_repeat_the_reference_engines_point():
+    assert list(grid.points("image", {"sweep": "engine=reference,fast step-cache=0.1,0.2"})) == [
+        "engine-reference",
+        "engine-fast_step-cache-0.1",
+        "engine-fast_step-cache-0.2",
+    ]
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -34,6 +57,11 @@ def test_a_grid_has_every_combination_that_can_run():
         ("batch-size=1 batch-size=2", "at most once"),
         ("batch-size=-1", "Cannot sweep"),
         ("dtype=fp8 engine=reference", "no point"),
+        ("output=a,b", "the same for every point"),
+        ("colour=red", "no option"),
+        ("model=my models/a,b", "with quotes"),
+        ("threads=1,", "Cannot sweep"),
+        (" ", "Cannot sweep"),
         (f"batch-size={','.join(map(str, range(1, 66)))}", "limit is 64"),
     ],
 )
@@ -79,7 +107,7 @@ def verdicts(ended):
 
 
 def test_the_fastest_point_that_passes_is_named_and_one_baseline_gates_all(sweep):
-    ended = sweep.run("--sweep", "steps=30,20,10", faults={"steps-10": {"fault": "prompt"}})
+    ended = sweep.run("--sweep", "steps=30,20,10", faults={"steps-10": {"fault": "prompt", "fault_from": 1}})
     assert (ended.code, *verdicts(ended)) == (0, "steps-20", ["pass", "pass", "fail"])
     assert "Use: --steps 20" in ended.said
     baseline = json.loads((ended.folder / "baseline" / "scores.json").read_text())
@@ -88,7 +116,10 @@ def test_the_fastest_point_that_passes_is_named_and_one_baseline_gates_all(sweep
         assert (run["settings"]["generation"]["steps"], run["baseline"]) == (steps, baseline)
     page = (ended.folder / "sweep.html").read_text()
     assert "Fastest that passes</span><b>steps-20<" in page
-    assert (page.count("<circle"), page.count('<circle class="run fail unranked"')) == (3, 1)
+    chart = next(
+        part for part in page.split("<h3>") if part.startswith("Mean of the dimensions against speed")
+    )
+    assert (chart.count("<circle"), chart.count('<circle class="run fail unranked"')) == (3, 1)
 
 
 def test_a_second_sweep_finishes_only_what_the_first_left(sweep):
@@ -106,10 +137,37 @@ def test_with_no_passing_point_none_is_named(sweep):
     ended = sweep.run(
         "--engine", "fast", "--sweep", "dtype=fp32,fp8", faults={"dtype-fp32": {"fault": "black"}}
     )
-    assert (ended.code, *verdicts(ended)) == (1, None, ["fail", None])
+    assert (ended.code, *verdicts(ended)) == (1, None, ["fail", None]), ended.said
     assert all(
         words in ended.said for words in ("No point passed", "Refused, for the reasons above: dtype-fp8")
     )
+
+
+def test_the_first_model_is_the_baseline_of_the_others_and_one_summary_has_them_all(sweep, tmp_path):
+    engine = engines.write(
+        tmp_path, "outputs = outputs if settings.model != 'bad' else [np.zeros_like(outputs[0])]"
+    )
+    arguments = ("--engine", engine, "--tolerance", "2%", "--require-pass", "--summary", "grid/all.xml")
+    ended = sweep.run("--sweep", "model=big,small,bad", *arguments)
+    assert (ended.code, verdicts(ended)[1]) == (0, ["pass", "pass", "fail"])
+    assert json.loads((ended.folder / "baseline/run.json").read_text())["settings"]["model"] == "big"
+    assert f"Use: --model {verdicts(ended)[0].removeprefix('model-')}" in ended.said
+    assert (ended.folder / "sweep.html").read_text().count('<tr class="run ranked') == 2
+    suites = ElementTree.parse(ended.folder / "all.xml").getroot()
+    assert [(one.get("name"), one.get("failures") != "0") for one in suites] == [
+        ("model-big", False),
+        ("model-small", False),
+        ("model-bad", True),
+    ]
+
+
+@pytest.mark.slow
+def test_points_with_other_inputs_have_a_baseline_of_their_own(sweep, tmp_path):
+    (tmp_path / "more.txt").write_text("a tram\na river\n")
+    ended = sweep.run("--sweep", "prompts=prompts.txt,more.txt", "--summary", "all.md")
+    assert (ended.code, verdicts(ended)[1]) == (0, ["pass", "pass"])
+    assert [name for _, name in sweep.started][:2] == ["baseline", "baseline-2"]
+    assert (tmp_path / "all.md").read_text().count("### PASS") == 2
 
 
 def test_no_point_runs_against_a_broken_baseline(sweep):
