@@ -1,4 +1,7 @@
-"""What the harness adds to the bare pipeline's time on mini: python benchmarks/harness_overhead.py [LOADS]
+"""What the harness adds to the bare pipeline's time on mini: python benchmarks/harness_overhead.py [LOADS [CASE ...]]
+
+The cases are `video` and `image` (Wan's and SDXL's families), `generic` (mini's SDXL through the family that runs any
+diffusers pipeline) and `idle` (what a sample costs when a user's engine does nothing). The default is all four.
 
 Each round makes the same outputs in every way, in a shuffled order, on one core. The bare way calls the library's
 pipeline and casts its pixels to uint8. The others go through LoadGen, the system's queue and the engine.
@@ -23,6 +26,7 @@ import torch
 from genbench import loadgen_log, machine
 from genbench.cli import console
 from genbench.drivers.loadgen import Completed
+from genbench.models import user
 from genbench.models.diffusion.family import Diffusion
 from genbench.names import Scenario, TaskName
 from genbench.options import Options
@@ -32,6 +36,8 @@ from genbench.run.writer import Writer
 from genbench.store import RunFolder
 
 SAMPLES = 2
+IDLE_SAMPLES = 100
+GENERIC = 'base = "mini"\nfamily = "diffusers"\nlatent = ""\nbaseline = ""\n'
 ROUNDS = 3  # for each load of the models: two copies of one pipeline can differ by several percent
 
 
@@ -42,9 +48,13 @@ class Inside(bench.Discard):
         self.seconds += sum(completed.output.stages_s.values())
 
 
-def measure(name: TaskName, scratch: Path) -> dict[str, list[float]]:
-    options = Options(profile="mini", device="cpu", mode="performance", samples=SAMPLES, output=scratch)
+def measure(case: str, scratch: Path) -> dict[str, list[float]]:
+    name: TaskName = "video" if case == "video" else "image"
+    (generic := scratch / "generic.toml").write_text(GENERIC)
+    profile, scratch = str(generic) if case == "generic" else "mini", scratch / scratch.name
+    options = Options(profile=profile, device="cpu", mode="performance", samples=SAMPLES, output=scratch)
     made = plan.make(name, options, "")
+    scratch.mkdir(exist_ok=True)
     folder, family, samples = RunFolder(scratch, made.run), made.family, made.run.samples
     assert isinstance(family, Diffusion)
     machine.use_threads(family.settings.threads)
@@ -54,7 +64,7 @@ def measure(name: TaskName, scratch: Path) -> dict[str, list[float]]:
     def bare() -> float:
         began = time.perf_counter()
         for sample in samples:
-            arguments = family.arguments(pipeline, [sample.text or ""], family.latent.clone())
+            arguments = family.arguments(pipeline, [family.request(sample)], family.latent)
             pixels = pipeline(**arguments, output_type="np", return_dict=False)[0][0]
             family.quantise(torch.from_numpy(pixels))
         return (time.perf_counter() - began) / SAMPLES
@@ -86,22 +96,52 @@ def measure(name: TaskName, scratch: Path) -> dict[str, list[float]]:
     return {way: values[1:] for way, values in sorted(ratios.items())}  # the first round is the warm-up
 
 
-def main(loads: int) -> None:
+def idle(scratch: Path) -> dict[str, float]:
+    """The seconds that LoadGen counts for each sample of an engine that returns a ready image."""
+    image = np.zeros((64, 64, 3), np.uint8)
+    code = user.from_function(lambda settings: lambda requests: [image] * len(requests))
+    options = Options(
+        profile="mini",
+        device="cpu",
+        mode="performance",
+        samples=IDLE_SAMPLES,
+        output=scratch,
+        engine=code.name,
+    )
+    made, seconds = plan.make("image", options, "", code), {}
+    with bench.started(made.family, None) as loaded:
+        loaded.test(made.run.samples, Traffic(scenario="single-stream"), scratch, bench.Discard())
+        seconds["single-stream"] = loadgen_log.read(scratch)["result_mean_latency_ns"] / 1e9
+        loaded.test(made.run.samples, Traffic(scenario="offline"), scratch, bench.Discard())
+        seconds["offline"] = loadgen_log.read(scratch)["result_max_latency_ns"] / 1e9 / IDLE_SAMPLES
+    return seconds
+
+
+def main(loads: int, cases: list[str]) -> None:
     console.begin([])
     if hasattr(os, "sched_setaffinity"):  # two cores need not be equally fast
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     print(f"{machine.describe().cpu}; medians of {loads} loads, with 95% intervals")
-    for name in ("video", "image"):
+    for case in cases:
         added = defaultdict(list)
         for _ in range(loads):
             with tempfile.TemporaryDirectory() as scratch:
-                for way, ratios in measure(name, Path(scratch)).items():
-                    added[way].append(np.median(ratios) - 1)
+                if case == "idle":
+                    figures = idle(Path(scratch))
+                else:
+                    figures = {
+                        way: np.median(ratios) - 1 for way, ratios in measure(case, Path(scratch)).items()
+                    }
+            for way, figure in figures.items():
+                added[way].append(figure)
         for way, values in added.items():
             resampled = np.median(np.random.default_rng(0).choice(values, (2000, loads)), axis=1)
-            low, high = np.quantile(resampled, [0.025, 0.975])
-            print(f"{name} {way:36}{np.median(values):+.2%} ({low:+.2%} to {high:+.2%})")
+            middle, low, high = (
+                f"{1000 * one:.3f} ms" if case == "idle" else f"{one:+.2%}"
+                for one in (np.median(values), *np.quantile(resampled, [0.025, 0.975]))
+            )
+            print(f"{case} {way:36}{middle} ({low} to {high})")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 30)
+    main(int(sys.argv[1]) if sys.argv[1:] else 30, sys.argv[2:] or ["video", "image", "generic", "idle"])

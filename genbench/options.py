@@ -5,6 +5,8 @@ is also a field of the record that inherits from that class, which is how it rea
 `--help` imports this module, so it imports nothing heavy.
 """
 
+import ast
+import json
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
@@ -62,18 +64,80 @@ def _engine(text: object) -> object:
     return text
 
 
+def _literal(text: str) -> Any:
+    """A number, a list, true or None as JSON or Python writes it. Anything else is text."""
+    for read in (json.loads, ast.literal_eval):
+        try:
+            return json.loads(json.dumps(read(text), allow_nan=False))
+        except (ValueError, SyntaxError, TypeError, RecursionError):
+            continue
+    return text
+
+
+def _arguments(given: object) -> dict[str, Any]:
+    return {name: _literal(value) for name, value in pairs(given).items()}
+
+
+def split_lora(text: str) -> tuple[str, str | None, str | None]:
+    """The source, the scale and the expert in SOURCE[:SCALE][@EXPERT]."""
+    match = re.fullmatch(r"(.*?)(?::(-?(?:\d+\.?\d*|\.\d+)))?(?:@(transformer(?:_2)?))?", text, re.DOTALL)
+    assert match
+    return match[1], match[2], match[3]
+
+
+def _loras(given: object) -> tuple[str, ...]:
+    """With absolute paths, which other processes and `resume` can still find."""
+    loras = []
+    for text in items(given):
+        if not (source := split_lora(text)[0]):
+            raise ValueError("names no LoRA. Write it as PATH:SCALE")
+        path = Path(source).expanduser()
+        loras.append(f"{path.absolute()}{text.removeprefix(source)}" if path.exists() else text)
+    return tuple(loras)
+
+
 @dataclass(frozen=True, kw_only=True)
 class GenerationOptions:
     """What decides an output. Each replaces the profile's value of that name."""
 
+    width: Count | None = option(None, "In pixels.", tasks=PROMPTED, commands="run serve estimate")
+    height: Count | None = option(None, "In pixels.", tasks=PROMPTED, commands="run serve estimate")
+    frames: Count | None = option(
+        None, "Frames in each video.", tasks=("video",), commands="run serve estimate"
+    )
     fps: Count | None = option(
-        None, "The videos' frame rate. Default: the profile's.", tasks=("video",), commands="score"
+        None, "The videos' frame rate. Default: the profile's.", tasks=("video",), commands="run serve score"
+    )
+    negative_prompt: str | None = option(
+        None, "For each prompt that has none of its own.", tasks=PROMPTED, commands="run serve estimate"
+    )
+    seed: Annotated[int, Ge(0), Le(2**63 - 1)] | None = option(
+        None,
+        "For each prompt that has none of its own. Default: a fixed latent for Wan and SDXL, else 0.",
+        tasks=PROMPTED,
+        commands="run serve",
+    )
+    lora: tuple[str, ...] | None = option(
+        None,
+        "A safetensors LoRA to fuse, as PATH|ID[:SCALE]. Add @transformer_2 for Wan's low-noise expert.",
+        tasks=PROMPTED,
+        commands="run serve fetch",
+        parse=_loras,
+        repeatable=True,
+    )
+    set: dict[str, Any] | None = option(
+        None,
+        "NAME=VALUE for another argument of the pipeline, such as true_cfg_scale=4.",
+        tasks=PROMPTED,
+        commands="run serve estimate",
+        parse=_arguments,
+        repeatable=True,
     )
     steps: Annotated[int, Gt(0), Le(999)] | None = option(
         None, "Denoising steps.", tasks=PROMPTED, commands="run serve estimate"
     )
     guidance: Annotated[float, Ge(0)] | None = option(
-        None, "The guidance scale. 1 turns guidance off.", tasks=PROMPTED, commands="run serve"
+        None, "The guidance scale. 1 turns guidance off.", tasks=PROMPTED, commands="run serve estimate"
     )
     max_tokens: Annotated[int, Gt(0), Le(100_000)] | None = option(
         None,
@@ -199,11 +263,13 @@ class Options(ScoringOptions, TrafficOptions, SystemOptions, GenerationOptions):
         None, "An earlier scored run to gate against.", commands="run score rescore"
     )
     model: str | None = option(
-        None, "A Hub id or a folder, in place of the profile's.", commands="run serve score fetch"
+        None,
+        "A Hub id or a folder, in place of the profile's: any diffusers pipeline, or a speech model.",
+        commands="run serve score estimate fetch",
     )
     weights: Literal["real", "random", "seeded"] = option(
         "real",
-        "random: the profile's architecture at full size, with no download and no quality check. Also: seeded.",
+        "random: the model's architecture at full size, with no weights fetched and no quality check. Also: seeded.",
     )
     prompts: str | None = option(
         None,

@@ -41,6 +41,9 @@ class EngineRequest:
 
     index: int  # in the set of inputs; negative in the warm-up
     prompt: str | None = None
+    negative_prompt: str | None = None
     seed: int | None = None
-    image: "Image.Image | None" = None
+    width: int | None = None  # the row's own, else that of the settings
+    height: int | None = None
+    image: "Image.Image | None" = None  # a video's first frame, in RGB at that size
     audio: "np.ndarray | None" = None  # the whole clip: mono float32 at 16 kHz

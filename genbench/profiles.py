@@ -57,7 +57,7 @@ def load(task: TaskName, source: str) -> Profile:
 
 def _amend(base: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
     if fields.get("model", base["model"]) != base["model"]:
-        base |= {"revision": None, "target": {}, "baseline": None, "fidelity_db": None}
+        base |= {"revision": None, "target": {}, "baseline": None, "fidelity_db": None, "licence": None}
     if any(fields.get(key, base[key]) != base[key] for key in ("inputs", "judges")):
         base["target"] = {}
     if fields.keys() & {"model", "generation", "inputs"}:

@@ -60,16 +60,17 @@ Tally = dict[int, tuple[float, float]]
 class Generation(Record, GenerationOptions):  # type: ignore[misc]
     """What decides an output, besides the model, the input and the latent. A family uses its own part."""
 
-    width: PositiveInt | None = None
-    height: PositiveInt | None = None
-    frames: PositiveInt | None = None
     guidance_2: float | None = Field(default=None, ge=0)  # of the low-noise expert
     boundary_ratio: float | None = Field(default=None, gt=0, lt=1)
     flow_shift: PositiveFloat | None = None
     text_tokens: PositiveInt | None = None
-    negative_prompt: str | None = None
     # openai-whisper's default filters (suppress_tokens="-1", suppress_blank), which MLPerf's reference lacks
     suppress_non_speech: bool | None = None
+
+    def size(self, sample: Sample | None = None) -> tuple[int, int]:
+        """The width and height of a sample's output."""
+        width, height = (sample.width, sample.height) if sample else (None, None)
+        return width or self.width or 0, height or self.height or 0
 
 
 class Limits(Record):
@@ -88,8 +89,8 @@ class Limits(Record):
 class Needs(Record):
     """Enough to refuse a machine before anything is downloaded."""
 
-    parameters: dict[str, int]  # by network
-    working_gb: float  # activations for one sample in a 16-bit dtype; an estimate
+    parameters: dict[str, int] = {}  # by network; empty: read from the model
+    working_gb: float = 0  # activations for one sample in a 16-bit dtype; an estimate. 0: from its size
     download_gb: float = 0
 
 
@@ -112,7 +113,7 @@ class Profile(Record):
     batch_size: PositiveInt = 1
     threads: PositiveInt | None = None  # of the CPU; None: torch's choice
     generation: Generation
-    needs: Needs
+    needs: Needs = Needs()
     target: dict[str, Limits] = {}  # for the profile's own model, inputs and judges, on the whole set
     baseline: str | None = None  # a shipped one's name
     fidelity_db: float | None = None  # the least PSNR against the stock pipeline
@@ -164,6 +165,8 @@ class Settings(Record, SystemOptions):  # type: ignore[misc]
     @property
     def seed(self) -> int:
         """The seed for a system that makes its own noise."""
+        if self.generation.seed is not None:
+            return self.generation.seed
         kind, _, number = (self.latent or "seed:0").partition(":")
         return int(number) if kind == "seed" and number.isdecimal() else DEFAULT_SEED
 

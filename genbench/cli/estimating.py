@@ -29,7 +29,7 @@ def estimate(
     token_share: float | None = None,
     json: Json = False,
 ) -> int:
-    """Project a run's memory, time and cost on this machine, with no download.
+    """Project a run's memory, time and cost on this machine, with no weights to download.
 
     The profile need not fit in memory.
 

@@ -29,8 +29,10 @@ def fetch(task: TaskName | None = None, /, *, given: Given) -> int:
     from genbench.run import prefetch
 
     chosen = options.parse(given, command="fetch")
-    if task is None and (chosen.model or chosen.prompts or chosen.dataset):
-        raise InputError("--model, --prompts and --dataset need a task, as in `genbench fetch video`.")
+    if task is None and (chosen.model or chosen.lora or chosen.prompts or chosen.dataset):
+        raise InputError(
+            "--model, --lora, --prompts and --dataset need a task, as in `genbench fetch video`."
+        )
     for name in [task] if task else get_args(TaskName):
         for asset, record in prefetch.fetch(name, chosen).items():
             line = f"{name:7}{record.sha256[:12]}  {'pinned' if record.pinned else 'unpinned':10}{asset}"

@@ -40,6 +40,10 @@ def load_tokenizer(folder: Path) -> Any:
         ) from error
 
 
+def load_processor(kind: Any, folder: Path) -> Any:
+    return kind.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+
+
 def repeated_blocks(network: Any) -> list[Any]:
     """Return the transformer blocks of a diffusers network, in order."""
     return [module for module in network.modules() if type(module).__name__ in network._repeated_blocks]

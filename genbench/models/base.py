@@ -10,10 +10,11 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
+from PIL import Image, ImageOps
 
 from genbench import machine, models, profiles, tasks
-from genbench.inputs import audio
-from genbench.models import files
+from genbench.inputs import audio, images
+from genbench.models import architectures, files, random_weights
 from genbench.models.listing import Listing
 from genbench.names import Dtype, Offload, TaskName
 from genbench.records import AssetRecord, Profile, Sample, Settings, Work
@@ -41,6 +42,7 @@ class Request:
     audio: tuple[
         np.ndarray, ...
     ] = ()  # at 16 kHz: the whole clip, or the windows that its family cuts it into
+    image: np.ndarray | None = None  # a video's first frame: uint8 RGB, at the size of the output
 
 
 @dataclass(frozen=True)
@@ -149,6 +151,28 @@ class Family(ABC):
     def check(self) -> None:  # noqa: B027
         """Refuse settings that this machine cannot run, before anything is downloaded."""
 
+    def check_samples(self, samples: Sequence[Sample]) -> None:  # noqa: B027
+        """Refuse samples whose own settings or images the model cannot honour."""
+
+    def check_negative_prompt(self) -> None:  # noqa: B027
+        """Refuse the user's negative prompt if the model would not read it."""
+
+    def parameters(self) -> dict[str, int]:
+        """The size of each network. A family that can tell without downloading the weights does."""
+        if self.settings.model is None:
+            return random_weights.parameters(architectures.find(self.settings.architecture))
+        return self.model.parameters()
+
+    def size(self, sample: Sample | None = None) -> tuple[int, int]:
+        """The width and height of a sample's output."""
+        return self.generation.size(sample)
+
+    def seed(self, sample: Sample) -> int:
+        return self.settings.seed if sample.seed is None else sample.seed
+
+    def negative_prompt(self, sample: Sample) -> str | None:
+        return self.generation.negative_prompt if sample.negative_prompt is None else sample.negative_prompt
+
     def prepare(self) -> dict[str, AssetRecord]:
         """Fetch and check all that `load` will need, or raise InputError."""
         return {"model": self.model.record}
@@ -159,6 +183,9 @@ class Family(ABC):
 
     def request(self, sample: Sample) -> Request:
         """Bring a sample into memory. This is not timed."""
+        if sample.image:
+            fitted = ImageOps.fit(images.read(sample.image), self.size(sample), Image.Resampling.LANCZOS)
+            return Request(sample, image=np.asarray(fitted))
         return Request(sample, (audio.read_clip(sample),) if sample.audio else ())
 
     @abstractmethod

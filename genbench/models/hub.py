@@ -33,14 +33,19 @@ def note_download(repository: str, revision: str | None, variant: str, commit: s
             scratch.write_text(json.dumps({"revision": commit, "files": names}))
 
 
-def downloaded(repository: str, revision: str | None, variant: str = "*") -> Path | None:
-    """The snapshot of an earlier download, if all of its files are still there."""
+def downloaded_files(repository: str, revision: str | None, variant: str) -> tuple[Path, list[str]] | None:
+    """The snapshot of an earlier download and the names of its files, if they are all still there."""
     for receipt in _receipts(repository, revision, variant):
         known = json.loads(receipt.read_text())
         folder = snapshot(repository, known["revision"])
         if all((folder / name).exists() for name in known["files"]):
-            return folder
+            return folder, known["files"]
     return None
+
+
+def downloaded(repository: str, revision: str | None, variant: str = "*") -> Path | None:
+    known = downloaded_files(repository, revision, variant)
+    return known[0] if known else None
 
 
 def other_copy(repository: str, revision: str | None) -> Path | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from genbench.errors import InputError
 from genbench.models import files, hub
-from genbench.records import Needs
+from genbench.records import Needs, Settings
 
 MARKERS = ("model_index.json", "modular_model_index.json", "config.json")
 
@@ -73,3 +73,15 @@ def read(model: str, revision: str | None = None) -> Listing:
             if not (cached := hub.other_copy(model, revision)):
                 raise
     return Listing(model, cached, files.sizes(cached), cached.name)
+
+
+def missing_bytes(settings: Settings, wanted: files.Files, whole: float) -> float:
+    """What is left to download of a named model. `whole` is its size if that is known, else 0."""
+    assert settings.model
+    if files.is_present(settings, wanted):
+        return 0
+    if whole and not hub.snapshot(settings.model, "any").parent.exists():
+        return whole
+    model = read(settings.model, settings.revision)
+    names = files.select(list(model.sizes), wanted)
+    return sum(model.sizes[name] for name in names if not (model.folder / name).exists())

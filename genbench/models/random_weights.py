@@ -3,6 +3,8 @@
 import hashlib
 import json
 import math
+import shutil
+from copy import deepcopy
 from fnmatch import fnmatch
 from pathlib import Path
 from pkgutil import resolve_name
@@ -13,14 +15,14 @@ from safetensors.torch import save_file
 
 from genbench import assets, progress, seeded
 from genbench.models import architectures
-from genbench.models.architectures import Architecture, Network
+from genbench.models.architectures import Architecture, Described, Network
 
 SHARD_VALUES = 500_000_000
 
 
 def folder(name: str | None) -> Path:
     recipe = hashlib.sha256(repr(architectures.find(name)).encode()).hexdigest()[:12]
-    return assets.cache_dir() / "seeded" / f"{name}-{recipe}"
+    return assets.cache_dir() / "seeded" / f"{Path(str(name)).name}-{recipe}"
 
 
 def build(name: str | None) -> Path:
@@ -33,19 +35,45 @@ def build(name: str | None) -> Path:
 def construct(network: Network) -> Any:
     """The network with default weights, on whatever device is current: "meta" costs nothing."""
     kind = resolve_name(network.kind)
-    if network.kind.startswith("diffusers:"):
-        return kind(**network.config)
-    return kind(kind.config_class(**network.config))
+    if hasattr(kind, "config_class"):
+        return kind(kind.config_class(**deepcopy(network.config)))
+    return kind.from_config(network.config)
+
+
+def _on_meta(architecture: Architecture) -> dict[str, Any]:
+    with torch.device("meta"):
+        return {name: construct(network) for name, network in architecture.networks.items()}
+
+
+def parameters(architecture: Architecture) -> dict[str, int]:
+    return {
+        name: sum(one.numel() for one in net.parameters()) for name, net in _on_meta(architecture).items()
+    }
+
+
+def _stored_buffers(network: Network, module: Any) -> dict[str, torch.Tensor]:
+    """Such as a batch norm's statistics. They keep their initial values, which the meta device does not hold."""
+    from accelerate import init_empty_weights
+
+    if not (names := module.state_dict().keys() & dict(module.named_buffers()).keys()):
+        return {}
+    with init_empty_weights():
+        return {name: buffer.clone() for name, buffer in construct(network).named_buffers() if name in names}
 
 
 def write(architecture: Architecture, target: Path) -> None:
-    with torch.device("meta"):
-        modules = {name: construct(network) for name, network in architecture.networks.items()}
+    modules = _on_meta(architecture)
     total = sum(parameter.numel() for module in modules.values() for parameter in module.parameters())
     dtype = getattr(torch, architecture.storage)
-    with progress.task("Building the random-weight model", total * dtype.itemsize, "B") as advance:
+    with progress.task(
+        "Building the random-weight model", total * dtype.itemsize, "B", shown=bool(modules)
+    ) as advance:
         for name, module in modules.items():
             _write_network(name, architecture.networks[name], module, dtype, target / name, advance)
+    if isinstance(architecture, Described):
+        for name, path in architecture.copies.items():
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, target / name)
     if architecture.index is None or architecture.scheduler is None:
         return
     index = {name: network.kind.split(":") for name, network in architecture.networks.items()}
@@ -60,7 +88,7 @@ def write(architecture: Architecture, target: Path) -> None:
 def _write_network(
     seed: str, network: Network, module: Any, dtype: torch.dtype, target: Path, advance: progress.Advance
 ) -> None:
-    from_diffusers = network.kind.startswith("diffusers:")
+    from_diffusers = not hasattr(module, "config_class")
     stem = "diffusion_pytorch_model" if from_diffusers else "model"
     naming = (
         {"_class_name": type(module).__name__} if from_diffusers else {"model_type": module.config.model_type}
@@ -78,13 +106,13 @@ def _write_network(
             if len(shards) > 1
             else f"{stem}.safetensors"
         )
-        tensors = {}
+        tensors = _stored_buffers(network, module) if number == 1 else {}
         for name, shape in shapes.items():
             gain = math.prod(factor for pattern, factor in network.gains.items() if fnmatch(name, pattern))
             tensors[name] = seeded.weight(seed, name, shape).mul_(gain).to(dtype)
             advance(tensors[name].nbytes)
         save_file(tensors, target / file, metadata={"format": "pt"})
-        places |= dict.fromkeys(shapes, file)
+        places |= dict.fromkeys(tensors, file)
     if len(shards) > 1:
         _write_json(target / f"{stem}.safetensors.index.json", {"metadata": {}, "weight_map": places})
 

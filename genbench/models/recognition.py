@@ -37,7 +37,7 @@ def profile_for(model: str, base: Profile, engine: str) -> Profile:
         return base
     inherited = {name: getattr(base, name) for name in INHERITED}
     unproven = {"revision": None, "target": {}, "baseline": None, "fidelity_db": None, "latent": None}
-    identity = {"name": files.label, "model": files.name, "architecture": None}
+    identity = {"name": files.label, "model": files.name, "architecture": None, "licence": None}
     return own.model_copy(update=inherited | unproven | identity)
 
 

@@ -12,6 +12,8 @@ from functools import cache, partial, reduce
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from genbench import assets
 from genbench.errors import BrokenOutput, EngineError, InputError, first_line
 from genbench.models.base import (
@@ -25,7 +27,6 @@ from genbench.models.base import (
 )
 from genbench.plugin import EngineRequest, EngineSettings
 from genbench.records import AssetRecord, Settings
-from genbench.tasks.base import Task
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,7 @@ class UserModel(Family):
             raise EngineError(
                 f"{self.code.name} returned {type(generate).__name__}. It must return the function that takes requests."
             )
-        return UserEngine(generate, self.task, self.settings.seed, Stopwatch(placement.device))
+        return UserEngine(generate, self, Stopwatch(placement.device))
 
 
 def _call(function: Callable[[], Any], when: str) -> Any:
@@ -144,10 +145,10 @@ def _call(function: Callable[[], Any], when: str) -> Any:
 
 class UserEngine(BatchEngine):
     def __init__(
-        self, function: Callable[[list[EngineRequest]], Any], task: Task, seed: int, watch: Stopwatch
+        self, function: Callable[[list[EngineRequest]], Any], family: Family, watch: Stopwatch
     ) -> None:
         super().__init__()
-        self.function, self.task, self.seed, self.watch = function, task, seed, watch
+        self.function, self.family, self.task, self.watch = function, family, family.task, watch
 
     def generate(self, batch: Sequence[Request]) -> list[Output]:
         indices = [str(request.sample.index) for request in batch if request.sample.index >= 0]
@@ -160,7 +161,16 @@ class UserEngine(BatchEngine):
         sample = request.sample
         if request.audio:  # its text is the true transcript, which an engine must never see
             return EngineRequest(index=sample.index, audio=request.audio[0])
-        return EngineRequest(index=sample.index, prompt=sample.text, seed=self.seed)
+        width, height = self.family.size(sample)
+        return EngineRequest(
+            index=sample.index,
+            prompt=sample.text,
+            negative_prompt=self.family.negative_prompt(sample),
+            seed=self.family.seed(sample),
+            width=width,
+            height=height,
+            image=None if request.image is None else Image.fromarray(request.image),
+        )
 
     def _outputs(self, requests: list[EngineRequest]) -> list[Output]:
         count, returned = len(requests), self.function(requests)

@@ -9,7 +9,7 @@ from pathlib import Path
 from genbench import models, profiles
 from genbench.errors import InputError
 from genbench.names import Dtype, Offload, TaskName
-from genbench.records import Machine, Needs, Profile
+from genbench.records import Generation, Machine, Needs, Profile
 from genbench.store import nearest_existing
 
 log = logging.getLogger(__name__)
@@ -17,11 +17,18 @@ log = logging.getLogger(__name__)
 GB = 1e9
 PROCESS_BYTES = 1.5 * GB  # Python, the libraries and a device context
 LAYER_SHARE = 0.1  # of the largest network, on the device at once when layers are offloaded
+FRAME_GB_PER_MEGAPIXEL, CLIP_GB_PER_MEGAPIXEL = 5, 0.2
 SPARE_DISK_BYTES = 20e6
 
 
 def default_dtype(profile: Profile, device: str) -> Dtype:
     return "fp32" if device == "cpu" else profile.dtype
+
+
+def working_gb(generation: Generation) -> float:
+    """A guess at one sample's activations, fitted to the figures in Wan's and SDXL's profiles. Speech has none."""
+    megapixels = math.prod(generation.size()) / 1e6
+    return megapixels * (FRAME_GB_PER_MEGAPIXEL + CLIP_GB_PER_MEGAPIXEL * (generation.frames or 1))
 
 
 def memory_needed(needs: Needs, dtype: Dtype, offload: Offload, batch_size: int) -> tuple[float, float]:
@@ -68,6 +75,8 @@ def fitting_profiles(task: TaskName, machine: Machine, device: str) -> list[str]
     found = []
     for name in profiles.names(task):
         profile = profiles.load(task, name)
+        if not profile.needs.parameters:  # only its model's files can say
+            continue
         try:
             arrange(
                 profile.needs, machine, device, default_dtype(profile, device), offloads(profile.family), [1]

@@ -1,24 +1,27 @@
 """Chooses a run's profile and model, and how that model is held on this machine."""
 
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from genbench import assets, machine, models, profiles
 from genbench.errors import InputError
-from genbench.models import files, recognition, user
+from genbench.models import files, listing, recognition, user
 from genbench.models.base import Family
 from genbench.models.user import UserCode
 from genbench.names import BUILT_IN_ENGINES, TaskName
-from genbench.options import Options
-from genbench.records import Machine, Profile, Settings
+from genbench.options import DECLARED, Options, flag
+from genbench.records import Machine, Needs, Profile, Sample, Settings
 from genbench.run import fit, remote, resolve
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Choice:
     family: Family
     own_model: bool  # whether it is the profile's, so that the profile's threshold applies
-    same_architecture: bool
+    same_architecture: bool  # and outputs of the profile's shape, so that their pixels can be compared
     warnings: list[str] = field(default_factory=list)
 
 
@@ -30,6 +33,13 @@ def user_code(options: Options) -> UserCode | None:
 def choose_profile(task: TaskName, options: Options, here: Machine, device: str) -> Profile:
     if options.endpoint:
         return remote.choose_profile(task, options)
+    profile = _local_profile(task, options, here, device)
+    if profile.licence and options.model in (None, profile.model):
+        log.info("The licence of %s: %s.", profile.model, profile.licence)
+    return profile
+
+
+def _local_profile(task: TaskName, options: Options, here: Machine, device: str) -> Profile:
     if not options.model or options.engine not in BUILT_IN_ENGINES:  # to a user's engine it is only a name
         return fit.choose_profile(task, options.profile, here, device)
     auto = options.profile == "auto"
@@ -50,42 +60,64 @@ def create_family(settings: Settings, profile: Profile, code: UserCode | None = 
     family = models.create(settings, code)
     for name in (*family.task.required, *family.required):
         if getattr(settings.generation, name) is None and name != "max_tokens":
+            remedy = f"Give {flag(name)}, set it there" if name in DECLARED else "Set it there"
             raise InputError(
-                f'The profile {profile.name} must set generation.{name}, or start from base = "mini".'
+                f'The profile {profile.name} must set generation.{name}. {remedy}, or start from base = "mini".'
             )
     return family
+
+
+def needs_of(family: Family, profile: Profile) -> Needs:
+    """The profile's needs, for the model and the size of output that the family has."""
+    needs, settings = profile.needs, family.settings
+    listed = (
+        settings.model == profile.model if settings.model else settings.architecture == profile.architecture
+    )
+    working_gb, usual = fit.working_gb(settings.generation), fit.working_gb(profile.generation)
+    if needs.working_gb:
+        working_gb = needs.working_gb * (working_gb / usual if usual else 1)
+    parameters = needs.parameters if listed and needs.parameters else family.parameters()
+    return needs.model_copy(update={"parameters": parameters, "working_gb": working_gb})
+
+
+def _check(family: Family, options: Options) -> None:
+    if (settings := family.settings).endpoint:
+        return
+    machine.check_processes(settings.device, settings.workers * settings.ranks)
+    family.check()
+    if options.negative_prompt is not None:
+        family.check_negative_prompt()
 
 
 def choose(
     wanted: Settings, profile: Profile, options: Options, here: Machine, code: UserCode | None
 ) -> Choice:
-    """Check that the model can run here. Only one that --model names is downloaded for that."""
+    """Check that the model can run here. It is downloaded for that only if its family cannot size it otherwise."""
     named, declared = wanted.model not in (profile.model, None), "model" in (options.declare or ())
-    loads = not wanted.endpoint and not code  # whether genbench itself loads the weights
-    settings = wanted
-    if loads and not named:
-        settings = resolve.fitted(wanted, profile.needs, f"The {profile.name} profile", options, here)
-    family = create_family(settings, profile, code)
-    if not wanted.endpoint:
-        machine.check_processes(wanted.device, wanted.workers * wanted.ranks)
-        family.check()
+    family, same_architecture = create_family(wanted, profile, code), not named
+    if named:  # sizing it may download it
+        _check(family, options)
+    if not wanted.endpoint and not code:  # genbench itself loads the weights
+        needs = needs_of(family, profile)
+        subject = options.model or f"The {profile.name} profile"
+        family = create_family(resolve.fitted(wanted, needs, subject, options, here), profile)
+        if named and profile.needs.parameters:
+            # Files may hold a few values that are not parameters, such as position tables.
+            same_architecture = (
+                abs(sum(needs.parameters.values()) / sum(profile.needs.parameters.values()) - 1) < 0.02
+            )
     if not named:
-        return Choice(family, own_model=not options.random_weights, same_architecture=True)
-    same_architecture = False
-    if loads:  # only its files can say how large it is, and whether it is the profile's own
-        needs = profile.needs.model_copy(update={"parameters": family.model.parameters()})
-        family = create_family(resolve.fitted(wanted, needs, str(wanted.model), options, here), profile)
-        # Files may hold a few values that are not parameters, such as position tables.
-        same_architecture = (
-            abs(sum(needs.parameters.values()) / sum(profile.needs.parameters.values()) - 1) < 0.02
-        )
+        _check(family, options)
+    comparable = same_architecture and resolve.same_shape(wanted.generation, profile.generation)
+    if not named:
+        return Choice(family, not options.random_weights, comparable)
     if declared:
         remark = f"{wanted.model} is declared to be {profile.model or profile.architecture}. That was not verified."
     elif same_architecture and profile.model and Path(str(wanted.model)).is_dir():
         remark = f"{wanted.model} has the size of {profile.model}, and is taken to be a copy of it."
     else:
-        return Choice(family, False, same_architecture)
-    return Choice(family, True, same_architecture, [remark])
+        return Choice(family, False, comparable)
+    return Choice(family, True, comparable, [remark])
 
 
 def for_serving(task: TaskName, options: Options) -> Family:
@@ -94,6 +126,7 @@ def for_serving(task: TaskName, options: Options) -> Family:
     code, here = user_code(options), machine.describe()
     profile = choose_profile(task, options, here, device := machine.choose_device(options.device, here))
     family = choose(resolve.settings(profile, options, device), profile, options, here, code).family
+    family.check_samples([Sample(index=0, text="")])
     fit.check_disks([room_for_model(family, profile)])
     family.prepare()
     return family
@@ -104,13 +137,11 @@ def room_for_model(family: Family, profile: Profile) -> tuple[Path, float, str]:
     from huggingface_hub import constants
 
     settings = family.settings
-    lacking = (
-        not settings.endpoint
-        and not settings.user_engine
-        and not files.is_present(settings, family.model_files())
-    )
+    loads = not settings.endpoint and not settings.user_engine
     if settings.model is None:
-        size = 2.0 * sum(profile.needs.parameters.values())
-        return assets.cache_dir(), lacking * size, "set GENBENCH_CACHE to another disk"
-    size = profile.needs.download_gb * fit.GB if settings.model == profile.model else 0
-    return Path(constants.HF_HUB_CACHE), lacking * size, "set HF_HOME to another disk"
+        lacking = loads and not files.is_present(settings, family.model_files())
+        size = 2.0 * sum(needs_of(family, profile).parameters.values()) if lacking else 0
+        return assets.cache_dir(), size, "set GENBENCH_CACHE to another disk"
+    whole = profile.needs.download_gb * fit.GB if settings.model == profile.model else 0
+    size = listing.missing_bytes(settings, family.model_files(), whole) if loads else 0
+    return Path(constants.HF_HUB_CACHE), size, "set HF_HOME to another disk"

@@ -3,15 +3,25 @@
 import re
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from genbench import quantities
-from genbench.errors import InputError
+from genbench.errors import InputError, explain
 from genbench.machine import check_processes
 from genbench.mlperf.benchmarks import BENCHMARKS
 from genbench.names import BUILT_IN_ENGINES, Scenario, TaskName
 from genbench.options import GenerationOptions, Options, SystemOptions, TrafficOptions
-from genbench.records import Inputs, Machine, Needs, Profile, Settings, Traffic
+from genbench.records import Generation, Inputs, Machine, Needs, Profile, Settings, Traffic
 from genbench.run import fit, gating
 from genbench.tasks import TASKS
+
+# What --set may name that Generation has a field for.
+SET_FIELDS = {
+    "guidance_scale_2": "guidance_2",
+    "max_sequence_length": "text_tokens",
+    "flow_shift": "flow_shift",
+    "boundary_ratio": "boundary_ratio",
+}
 
 
 def scenario(task: TaskName, options: Options) -> Scenario:
@@ -25,7 +35,11 @@ def check_options(task: TaskName, options: Options) -> None:
     local = options.dtype or options.latent or random or options.engine != "reference"
     paced = options.max_slowdown is not None
     conflicts = (
-        (random and options.model, "--weights random builds the profile's architecture. Leave out --model."),
+        (options.seed is not None and options.latent, "--seed and --latent both choose the noise. Give one."),
+        (
+            (own or options.endpoint) and (options.lora or options.set),
+            "--lora and --set change a pipeline that genbench loads. Leave them out for a server or your own engine.",
+        ),
         (
             random and options.mode == "accuracy",
             "Random weights have no accuracy. Leave out --mode accuracy.",
@@ -110,13 +124,34 @@ def traffic(profile: Profile, options: Options) -> Traffic:
     return Traffic(**options.values(TrafficOptions), scenario=kind, latency_bound_s=bound)
 
 
+def same_shape(one: Generation, other: Generation) -> bool:
+    return (one.size(), one.frames) == (other.size(), other.frames)
+
+
+def _generation(profile: Profile, options: Options) -> Generation:
+    own, changes = profile.generation, options.values(GenerationOptions)
+    if options.guidance is not None and own.guidance_2 is not None:
+        changes["guidance_2"] = options.guidance
+    arguments = (own.set or {}) | (options.set or {})
+    changes |= {field: arguments.pop(name) for name, field in SET_FIELDS.items() if name in arguments}
+    try:
+        return Generation.model_validate(own.model_dump() | changes | {"set": arguments or None})
+    except ValidationError as error:
+        raise InputError(f"--set is not valid: {explain(error)}.") from None
+
+
 def settings(profile: Profile, options: Options, device: str) -> Settings:
     """The settings before memory is considered: `fitted` may still offload, or shrink the batch."""
-    changes = options.values(GenerationOptions)
-    if options.guidance is not None and profile.generation.guidance_2 is not None:
-        changes["guidance_2"] = options.guidance
-    model = None if options.random_weights else _absolute(options.model) or profile.model
+    generation, named = _generation(profile, options), _absolute(options.model) or profile.model
+    model = None if options.random_weights else named
+    architecture = profile.architecture
+    if options.random_weights and (named != profile.model or not architecture):
+        architecture = named
     latent = _absolute(options.latent) or profile.latent
+    # MLPerf's latent has one shape, and random weights download nothing.
+    resized = not same_shape(generation, profile.generation) and not options.latent
+    if latent == "wan-latent" and (options.random_weights or resized):
+        latent = "seed:0"
     if (latent or "").startswith("seed:") and not re.fullmatch(r"seed:[0-9]{1,18}", str(latent)):
         raise InputError("The seed of --latent must be a whole number of at most 18 digits, as in seed:7.")
     names = [name.strip() for name in (options.optimise or "").split(",") if name.strip()]
@@ -130,11 +165,9 @@ def settings(profile: Profile, options: Options, device: str) -> Settings:
         family=profile.family,
         model=model,
         revision=profile.revision if model == profile.model else None,
-        architecture=profile.architecture,
-        generation=profile.generation.model_copy(update=changes),
-        latent="seed:0"
-        if options.random_weights and latent == "wan-latent"
-        else latent,  # nothing is downloaded
+        architecture=architecture,
+        generation=generation,
+        latent=latent,
         optimisations={name.removeprefix("no-"): not name.startswith("no-") for name in names},
         dtype=options.dtype or fit.default_dtype(profile, device),
         dtype_given=options.dtype is not None,

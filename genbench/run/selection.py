@@ -62,6 +62,11 @@ def load(task: Task, profile: Profile, options: Options, seed: int) -> tuple[Inp
     """Read the run's inputs, and give each prompt its repeats. `seed` is that of a first repeat."""
     source = options.prompts or options.dataset or profile.inputs
     inputs = describe(given := read(task, source, options.pack), source, options.pack)
+    if options.seed is not None:
+        rows = (
+            one if one.seed is not None else one.model_copy(update={"seed": seed}) for one in given.samples
+        )
+        given = replace(given, samples=tuple(rows))
     if (count := options.repeats) == 1:
         return given, inputs
     samples = tuple(

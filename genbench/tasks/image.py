@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from genbench import media
+from genbench.records import Sample
 from genbench.tasks.pixels import PixelTask, picture, rgb
 
 
@@ -21,8 +22,9 @@ class TextToImage(PixelTask):
     default_metrics, main_scores = ("fid", "clip"), ("clip", "fid")
     required = ("width", "height")
 
-    def shape(self) -> tuple[int, ...]:
-        return (self.generation.height or 0, self.generation.width or 0, 3)
+    def shape(self, sample: Sample | None = None) -> tuple[int, ...]:
+        width, height = self.generation.size(sample)
+        return (height, width, 3)
 
     def receive(self, value: object) -> Callable[[], np.ndarray]:
         return partial(rgb, picture(value))

@@ -20,8 +20,8 @@ Picture = Image.Image | np.ndarray
 
 class PixelTask(Task):
     @abstractmethod
-    def shape(self) -> tuple[int, ...]:
-        """The shape of one output."""
+    def shape(self, sample: Sample | None = None) -> tuple[int, ...]:
+        """The shape of one output. A sample may have a size of its own."""
 
     def inputs(self, source: str, pack: bool = False) -> InputSet:
         return prompts.load(source)
@@ -37,11 +37,8 @@ class PixelTask(Task):
         }
 
     def wrong_shape(self, sample: Sample, data: Any) -> str | None:
-        return (
-            None
-            if data.shape == self.shape()
-            else f"has the shape {list(data.shape)}, not {list(self.shape())}"
-        )
+        shape = self.shape(sample)
+        return None if data.shape == shape else f"has the shape {list(data.shape)}, not {list(shape)}"
 
     def inspect(self, sample: Sample, data: Any) -> str | None:
         if fault := self.wrong_shape(sample, data):

@@ -9,6 +9,7 @@ import numpy as np
 
 from genbench import media
 from genbench.errors import BrokenOutput
+from genbench.records import Sample
 from genbench.tasks.pixels import PixelTask, picture, rgb
 
 
@@ -22,8 +23,9 @@ class TextToVideo(PixelTask):
     default_metrics = main_scores = ("vbench",)
     required = ("width", "height", "frames", "fps")
 
-    def shape(self) -> tuple[int, ...]:
-        return (self.generation.frames or 0, self.generation.height or 0, self.generation.width or 0, 3)
+    def shape(self, sample: Sample | None = None) -> tuple[int, ...]:
+        width, height = self.generation.size(sample)
+        return (self.generation.frames or 0, height, width, 3)
 
     def receive(self, value: object) -> Callable[[], np.ndarray]:
         if not isinstance(value, Iterable):

@@ -19,7 +19,12 @@ from genbench.options import Options
 from genbench.records import Sample
 from genbench.run import resolve
 
-EVERY_PROFILE = [(name, profile) for name in ("video", "image", "speech") for profile in profiles.names(name)]
+EVERY_PROFILE = [
+    (name, profile)
+    for name in ("video", "image", "speech")
+    for profile in profiles.names(name)
+    if profiles.load(name, profile).architecture
+]
 
 
 def family(name, profile="mini", **given):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +15,7 @@ from genbench.models.base import (
     Request,
     Stopwatch,
 )
-from genbench.records import Work
+from genbench.records import Sample, Work
 
 if TYPE_CHECKING:
     from genbench.models.diffusion.family import Diffusion
@@ -31,9 +32,18 @@ class PipelineEngine(BatchEngine):
         self.watch = Stopwatch(placement.device)
         self.timesteps: list[Any] = []
         self.rows: Counter[str] = Counter()
-        pipeline.encode_prompt = self._timed("text_encoder", pipeline.encode_prompt)
-        pipeline.vae.decode = self._timed("vae", pipeline.vae.decode)
-        pipeline.scheduler.step = self._noting_timesteps(pipeline.scheduler.step)
+        self.requests: Sequence[Request] = ()  # of the call that is running
+        vae = getattr(pipeline, "vae", None)
+        for stage, owner, method in (
+            ("text_encoder", pipeline, "encode_prompt"),
+            ("image_encoder", pipeline, "encode_image"),
+            ("vae_encoder", vae, "encode"),
+            ("vae", vae, "decode"),
+        ):
+            if hasattr(owner, method):
+                setattr(owner, method, self._timed(stage, getattr(owner, method)))
+        if scheduler := getattr(pipeline, "scheduler", None):
+            self._note_timesteps(scheduler)
         self.networks = family.denoisers_of(pipeline)
         self.overrides: dict[str, Any] = {}  # of the family's arguments to the pipeline
         for name, network in self.networks.items():
@@ -46,23 +56,28 @@ class PipelineEngine(BatchEngine):
 
         return timed
 
-    def _noting_timesteps(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(step)  # pipelines read its signature
-        def noted(prediction: torch.Tensor, timestep: Any, *args: Any, **kwargs: Any) -> Any:
-            self.timesteps.append(timestep)  # left on the device: reading it now would stall the step
-            return step(prediction, timestep, *args, **kwargs)
+    def _note_timesteps(self, scheduler: Any) -> None:
+        step = type(scheduler).step
 
-        return noted
+        @wraps(step)  # pipelines read its signature
+        def noted(own: Any, *args: Any, **kwargs: Any) -> Any:
+            if own is scheduler:  # left on the device: reading it now would stall the step
+                self.timesteps.append(args[1] if args[1:] else kwargs["timestep"])
+            return step(own, *args, **kwargs)
+
+        # As a method, it follows a copy of the scheduler, such as LTX-2 makes for its audio.
+        scheduler.step = MethodType(noted, scheduler)
 
     def _count(self, name: str, network: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.rows[name] += len(args[0] if args else kwargs["hidden_states"])
+        self.rows[name] += len(kwargs.get("hidden_states", (*args, *kwargs.values())[0]))
 
     def start(self) -> None:
         """The last of loading, once the networks are where they will run."""
 
     def arguments(self, texts: list[str]) -> dict[str, Any]:
-        latents = self.latent.repeat_interleave(len(texts), dim=0)
-        return self.family.arguments(self.pipeline, texts, latents) | self.overrides
+        """For the requests of the running call. Outside one, for these prompts with the run's settings."""
+        requests = self.requests or [Request(Sample(index=-1, text=text)) for text in texts]
+        return self.family.arguments(self.pipeline, requests, self.latent) | self.overrides
 
     def passes(self, samples: int) -> dict[str, int]:
         return {name: rows // samples for name, rows in self.rows.items()}
@@ -72,14 +87,28 @@ class PipelineEngine(BatchEngine):
         return self.pipeline(**self.arguments(texts), output_type="pt", return_dict=False)[0]
 
     def generate(self, batch: Sequence[Request]) -> list[Output]:
+        calls: dict[object, list[int]] = {}
+        for place, request in enumerate(batch):
+            calls.setdefault(self.family.call_key(request), []).append(place)
+        outputs: dict[int, Output] = {}
+        for places in calls.values():
+            outputs |= zip(places, self._generate([batch[place] for place in places]), strict=True)
+        return [outputs[place] for place in range(len(batch))]
+
+    def _generate(self, batch: Sequence[Request]) -> list[Output]:
         self.timesteps.clear()
         self.rows.clear()
-        with self.watch.stage("denoising"):
-            pixels = self.call([request.sample.text or "" for request in batch])
+        self.requests = batch
+        try:
+            with self.watch.stage("denoising"):
+                pixels = self.call([request.sample.text or "" for request in batch])
+        finally:
+            self.requests = ()
         stages = self.watch.collect(len(batch))
         stages["denoising"] -= sum(seconds for stage, seconds in stages.items() if stage != "denoising")
+        timesteps = [torch.as_tensor(timestep).flatten()[0] for timestep in self.timesteps]
         work = Work(
-            timesteps=[round(timestep) for timestep in torch.stack(self.timesteps).tolist()],
+            timesteps=[round(one) for one in torch.stack(timesteps).tolist()] if timesteps else None,
             passes=self.passes(len(batch)),
         )
         outputs = []

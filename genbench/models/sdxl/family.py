@@ -5,13 +5,18 @@ from typing import Any, ClassVar
 import torch
 
 from genbench.errors import InputError
+from genbench.models.diffusion import arguments
 from genbench.models.diffusion.engine import PipelineEngine
-from genbench.models.diffusion.family import Diffusion, Gather
+from genbench.models.diffusion.family import Gather
+from genbench.models.diffusion.fixed import FixedLatent
+from genbench.models.diffusion.layout import Strides
+from genbench.records import Sample
 
 VAE_STRIDE = 8
+WAN_SETTINGS = {"frames", "guidance_2", "text_tokens", "flow_shift", "boundary_ratio"}
 
 
-class Sdxl(Diffusion):
+class Sdxl(FixedLatent):
     required = ("steps", "guidance")
     pipeline_name = "StableDiffusionXLPipeline"
     networks: ClassVar = {
@@ -22,6 +27,8 @@ class Sdxl(Diffusion):
     }
     denoisers = ("unet",)
     tokenizers = ("tokenizer", "tokenizer_2")
+    helpers = ("scheduler",)
+    strides = Strides(VAE_STRIDE, VAE_STRIDE)
     blocks = "genbench.models.sdxl.blocks:SdxlBlocks"
     spreads_samples = True
 
@@ -31,15 +38,16 @@ class Sdxl(Diffusion):
                 "SDXL can only spread a sample's two guidance passes, which takes --ranks 2 and a --guidance over 1. "
                 "Use --workers for more devices."
             )
+        if self.generation.model_dump(include=WAN_SETTINGS, exclude_none=True):
+            arguments.check(self.layout, self.generation)
         super().check()
 
-    def latent_shape(self) -> tuple[int, ...]:
-        height, width = self.generation.height or 0, self.generation.width or 0
-        if height % VAE_STRIDE or width % VAE_STRIDE:
-            raise InputError(
-                f"SDXL cannot make {width} x {height}. Make the sides multiples of {VAE_STRIDE}."
-            )
+    def latent_shape(self, sample: Sample | None = None) -> tuple[int, ...]:
+        width, height = self.size(sample)
         return (1, 4, height // VAE_STRIDE, width // VAE_STRIDE)
+
+    def latent_dtype(self, pipeline: Any) -> torch.dtype:
+        return pipeline.text_encoder_2.dtype
 
     def noise(self, seed: int) -> torch.Tensor:
         """MLPerf defines its latent by torch's generator."""
@@ -51,18 +59,6 @@ class Sdxl(Diffusion):
         parts["vae"].register_to_config(force_upcast=True)  # the pipeline then decodes fp16 latents in fp32
         scheduler = EulerDiscreteScheduler.from_config(self.model.config("scheduler/scheduler_config.json"))
         return StableDiffusionXLPipeline(**parts, scheduler=scheduler, add_watermarker=False)
-
-    def arguments(self, pipeline: Any, texts: list[str], latent: torch.Tensor) -> dict[str, Any]:
-        wanted = self.generation
-        return {
-            "prompt": texts,
-            "negative_prompt": wanted.negative_prompt,
-            "width": wanted.width,
-            "height": wanted.height,
-            "num_inference_steps": wanted.steps,
-            "guidance_scale": wanted.guidance,
-            "latents": latent.to(pipeline.text_encoder_2.dtype),
-        }
 
     def split_guidance(self, engine: PipelineEngine, half: int, gather: Gather) -> None:
         """The pipeline stacks both passes in one batch. Each rank takes its half of the rows."""
@@ -81,6 +77,3 @@ class Sdxl(Diffusion):
         unet = engine.networks["unet"]
         unet.register_forward_pre_hook(take, with_kwargs=True, prepend=True)  # before the count
         unet.register_forward_hook(join)
-
-    def quantise(self, pixels: torch.Tensor) -> torch.Tensor:
-        return (pixels * 255).round().to(torch.uint8)

@@ -9,9 +9,12 @@ import numpy as np
 import torch
 
 from genbench.errors import InputError
+from genbench.models.base import Request
 from genbench.models.diffusion.engine import PipelineEngine
-from genbench.models.diffusion.family import Diffusion, Gather, latent_file
-from genbench.records import AssetRecord
+from genbench.models.diffusion.family import Gather
+from genbench.models.diffusion.fixed import FixedLatent, latent_file
+from genbench.models.diffusion.layout import Strides
+from genbench.records import AssetRecord, Sample
 
 TRAIN_TIMESTEPS = 1000
 
@@ -49,7 +52,7 @@ def take_over_guidance(
         network.register_forward_hook(partial(guide, name))
 
 
-class Wan(Diffusion):
+class Wan(FixedLatent):
     required = ("steps", "guidance", "flow_shift", "text_tokens")
     pipeline_name = "WanPipeline"
     networks: ClassVar = {
@@ -61,23 +64,25 @@ class Wan(Diffusion):
     denoisers = ("transformer", "transformer_2")
     optional = ("transformer_2",)
     tokenizers = ("tokenizer",)
+    helpers = ("scheduler",)
+    strides = Strides(8, 16, 4)  # the smallest of any Wan: `latent_shape` checks the model's own
     blocks = "genbench.models.wan.blocks:WanBlocks"
     spreads_samples = True
 
-    def latent_shape(self) -> tuple[int, ...]:
+    def latent_shape(self, sample: Sample | None = None) -> tuple[int, ...]:
         vae = self.model.config("vae/config.json")
         time, space = vae.get("scale_factor_temporal") or 4, vae.get("scale_factor_spatial") or 8
-        frames, height, width = (
-            self.generation.frames or 0,
-            self.generation.height or 0,
-            self.generation.width or 0,
-        )
-        if frames % time != 1 or height % (2 * space) or width % (2 * space):
-            raise InputError(
-                f"This model cannot make {frames} frames of {width} x {height}. In the profile, make the sides "
-                f"multiples of {2 * space}, and the frames one more than a multiple of {time}."
-            )
+        (width, height), frames = self.size(sample), self.generation.frames or 0
+        Strides(space, 2 * space, time).check(width, height, frames)
         return (1, vae.get("z_dim", 16), frames // time + 1, height // space, width // space)
+
+    def latent_dtype(self, pipeline: Any) -> torch.dtype:
+        return torch.float32
+
+    def remarks(self, samples: Sequence[Sample]) -> list[str]:
+        for sample in {self.size(sample): sample for sample in samples}.values():
+            self._check_ranks(self.latent_shape(sample))
+        return super().remarks(samples)
 
     def prepare(self) -> dict[str, AssetRecord]:
         if self.settings.latent == "wan-latent":
@@ -87,16 +92,16 @@ class Wan(Diffusion):
             raise InputError(f"{self.model.folder} lacks its second expert, transformer_2. Fetch it again.")
         if expert[0] and self.generation.boundary_ratio is None:
             raise InputError("This model has two experts. Set generation.boundary_ratio in the profile.")
-        self._check_ranks()
+        self._check_ranks(self.latent_shape())
         return super().prepare()
 
-    def _check_ranks(self) -> None:
+    def _check_ranks(self, latent_shape: tuple[int, ...]) -> None:
         if (ulysses := self.settings.split()[1]) == 1:
             return
         config = self.model.config("transformer/config.json")
         heads, tokens = (
             config.get("num_attention_heads", 40),
-            math.prod(self.latent_shape()[2:]) // math.prod(config.get("patch_size", (1, 2, 2))),
+            math.prod(latent_shape[2:]) // math.prod(config.get("patch_size", (1, 2, 2))),
         )
         if heads % ulysses or tokens % ulysses:
             raise InputError(
@@ -122,24 +127,14 @@ class Wan(Diffusion):
             expand_timesteps=self.model.config("model_index.json").get("expand_timesteps", False),
         )
 
-    def arguments(self, pipeline: Any, texts: list[str], latent: torch.Tensor) -> dict[str, Any]:
-        wanted = self.generation
-        return {
-            "prompt": texts,
-            "negative_prompt": wanted.negative_prompt,
-            "width": wanted.width,
-            "height": wanted.height,
-            "num_frames": wanted.frames,
-            "num_inference_steps": wanted.steps,
-            "guidance_scale": wanted.guidance,
-            "guidance_scale_2": None if pipeline.transformer_2 is None else wanted.guidance_2,
-            "max_sequence_length": wanted.text_tokens,
-            "latents": latent,
-        }
+    def arguments(self, pipeline: Any, requests: Sequence[Request], latent: torch.Tensor) -> dict[str, Any]:
+        one_expert = {"guidance_scale_2": None} if pipeline.transformer_2 is None else {}
+        return super().arguments(pipeline, requests, latent) | one_expert
 
     def split_guidance(self, engine: PipelineEngine, half: int, gather: Gather) -> None:
         """One rank gets the prompt, and the other the negative one."""
         take_over_guidance(engine, lambda both: both[half], gather)
 
     def quantise(self, pixels: torch.Tensor) -> torch.Tensor:
+        """MLPerf's reference truncates."""
         return (pixels * 255).to(torch.uint8)

@@ -16,7 +16,7 @@ from genbench import assets, machine, progress, store
 from genbench.errors import InputError, first_line
 from genbench.inputs.datasets import MLPERF_CLIPS
 from genbench.kernels.tracing import Call
-from genbench.models import architectures, files, random_weights
+from genbench.models import architectures, files, listing, random_weights
 from genbench.models.base import TORCH_DTYPES, Family
 from genbench.names import Dtype, Offload, Scenario, TaskName
 from genbench.options import Options
@@ -92,11 +92,23 @@ def estimate(
 ) -> Estimate:
     here = machine.describe()
     device = machine.choose_device(options.device, here)
-    profile = fit.choose_profile(name, options.profile, here, device)
-    if profile.architecture not in (known := architectures.known(profile.family)):
-        raise InputError(f"An estimate needs the profile's `architecture` to be one of {', '.join(known)}.")
-    settings, memory, notes = _fitted(resolve.settings(profile, options, device), profile, options, here)
-    task = model_choice.create_family(settings, profile).task
+    profile = model_choice.choose_profile(name, options, here, device)
+    wanted = resolve.settings(profile, replace(options, weights="random"), device)
+    known = architectures.known(profile.family)
+    if wanted.architecture not in known and not architectures.is_model(wanted.architecture):
+        raise InputError(
+            f"An estimate needs --model, or the profile's `architecture` to be one of {', '.join(known)}."
+        )
+    family = model_choice.create_family(wanted, profile)
+    family.check()
+    needs = model_choice.needs_of(family, profile)
+    if architectures.is_model(wanted.architecture):
+        size = listing.read(str(wanted.architecture)).download_gb(family.model_files())
+        needs = needs.model_copy(update={"download_gb": size})
+        profile = profile.model_copy(update={"target": {}, "baseline": None})
+    profile = profile.model_copy(update={"needs": needs})
+    settings, memory, notes = _fitted(wanted, profile, options, here)
+    task = family.task
     official = profile.inputs in OFFICIAL_SIZES
     samples = () if official else task.inputs(profile.inputs).samples
     order = list(range(OFFICIAL_SIZES[profile.inputs])) if official else selection.order(samples)
@@ -139,8 +151,12 @@ def estimate(
 
 def trace(family: Family, samples: Sequence[Sample]) -> tuple[list[Call], list[str]]:
     """Return one batch's calls and notes on them, from the estimate.py beside the family's class or its base."""
-    modules = (f"{kind.__module__.rpartition('.')[0]}.estimate" for kind in type(family).__mro__)
-    tracing = import_module(next(filter(find_spec, modules)))
+    packages = (
+        kind.__module__.rpartition(".")[0] for kind in type(family).__mro__ if issubclass(kind, Family)
+    )
+    if not (module := next(filter(find_spec, (f"{package}.estimate" for package in packages)), None)):
+        raise InputError("genbench cannot estimate this kind of model. Time a few --samples of it instead.")
+    tracing = import_module(module)
     architecture = architectures.find(family.settings.architecture)
     with TemporaryDirectory() as scratch:
         random_weights.write(replace(architecture, networks={}), folder := Path(scratch))

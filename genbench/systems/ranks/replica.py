@@ -46,10 +46,13 @@ class Member:
     def handle(self, message: Message, arrays: list[np.ndarray]) -> None:
         match message["kind"]:
             case "jobs":
-                audio = iter(arrays)
+                audio = iter(arrays)  # every job's windows come first, and then the images
+                images = iter(arrays[sum(job[2] for job in message["jobs"]) :])
                 batch = {
-                    Request(Sample(**sample), tuple(islice(audio, windows))): key
-                    for key, sample, windows in message["jobs"]
+                    Request(
+                        Sample(**sample), tuple(islice(audio, windows)), next(images) if image else None
+                    ): key
+                    for key, sample, windows, image in message["jobs"]
                 }
                 with self._changed:
                     self._batches.append(batch)

@@ -117,12 +117,15 @@ class RankSystem:
                 replica.last_sign = time.monotonic()
             replica.wants = 0
             replica.jobs |= jobs
-            audio = [window for job in jobs.values() for window in job.request.audio]
+            requests = {key: job.request for key, job in jobs.items()}
+            audio = [window for one in requests.values() for window in one.audio]
+            images = [one.image for one in requests.values() if one.image is not None]
             listed = [
-                (key, job.request.sample.model_dump(), len(job.request.audio)) for key, job in jobs.items()
+                (key, one.sample.model_dump(), len(one.audio), one.image is not None)
+                for key, one in requests.items()
             ]
             for peer in replica.peers:
-                peer.link.send("jobs", audio, jobs=listed)
+                peer.link.send("jobs", audio + images, jobs=listed)
 
     def _listen(self, peer: Peer, replica: _Replica) -> None:
         try:
