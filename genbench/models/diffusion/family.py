@@ -103,7 +103,7 @@ class Diffusion(Family):
 
     def check(self) -> None:
         if self.settings.ranks > 1 and not self.spreads_samples:
-            raise InputError("Only Wan and SDXL can spread a sample over --ranks. Use --workers.")
+            raise InputError("This model cannot spread a sample over --ranks. Use --workers.")
         self._check_arguments()
         self.strides.check(*self.size(), self.generation.frames)
         if self.loras:

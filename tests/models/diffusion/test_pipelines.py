@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from genbench import machine, options, profiles
 from genbench.errors import InputError
-from genbench.models import random_weights
+from genbench.models import random_weights, user
 from genbench.models.base import Placement
 from genbench.records import Sample
 from genbench.run import model_choice, resolve
@@ -23,8 +23,8 @@ from tests.models.diffusion import tiny
 
 slow = pytest.mark.slow
 VIDEOS = ("wan_i2v", "ltx")
-EVERY = ["flux", "wan_i2v", *(pytest.param(name, marks=slow) for name in ("sd3", "qwen", "ltx"))]
-SIZE = {"width": 32, "height": 16}
+EVERY = ["flux", *(pytest.param(name, marks=slow) for name in ("sd3", "qwen", *VIDEOS))]
+SIZE = {"width": 64, "height": 32}
 PROMPT = "a red kite over a green hill, seen from far below"
 
 
@@ -69,11 +69,11 @@ def test_the_pixels_are_the_stock_pipelines_with_and_without_a_lora(name, saved,
     row, theirs = {"prompt": PROMPT}, {"num_frames": 9} if video else {}
     if name == "wan_i2v":
         row["image"] = str(photo)
-        theirs["image"] = ImageOps.fit(Image.open(photo), (32, 16), Image.Resampling.LANCZOS)
+        theirs["image"] = ImageOps.fit(Image.open(photo), (64, 32), Image.Resampling.LANCZOS)
     (tmp_path / "prompts.jsonl").write_text(json.dumps(row))
     command = ["video", "--frames", 9] if video else ["image"]
     command += ["--model", folder / "model", "--prompts", "prompts.jsonl", "--mode", "performance"]
-    command += ["--width", 32, "--height", 16, "--steps", 2, "--threads", torch.get_num_threads()]
+    command += ["--width", 64, "--height", 32, "--steps", 2, "--threads", torch.get_num_threads()]
     pipeline, lora = (
         diffusers.DiffusionPipeline.from_pretrained(folder / "model"),
         folder / "lora.safetensors",
@@ -181,6 +181,29 @@ def test_the_fast_engine_sees_the_fused_lora(task, denoiser, tmp_path):
         for engine in ("reference", "fast")
     )
     assert distance(reference, fast) <= 1 < distance(reference, generate(plain, sample)[0].data)
+
+
+@slow
+def test_the_fast_engine_runs_any_pipeline_with_a_lora(saved):
+    given = {"model": saved("flux") / "model", "lora": saved("flux") / "lora.safetensors", "steps": 2} | SIZE
+    reference, fast = (
+        generate(family("image", engine=engine, **given), Sample(index=0, text=PROMPT))[0].data
+        for engine in ("reference", "fast")
+    )
+    assert distance(reference, fast) <= 1
+
+
+def test_a_users_engine_gets_each_rows_settings_and_image(photo):
+    seen = []
+    code = user.from_function(lambda settings: lambda requests: seen.extend(requests) or [])
+    chosen = options.Options(engine=code.name, seed=4, negative_prompt="fog")
+    one = user.UserModel(resolve.settings(profiles.load("video", "mini"), chosen, "cpu"), code)
+    row = {"seed": 9, "negative_prompt": "rain", "width": 16, "height": 8, "image": str(photo)}
+    generate(one, Sample(index=0, text="a"), Sample(index=1, text="b", **row))
+    assert [(r.seed, r.negative_prompt, r.width, r.image and r.image.size) for r in seen] == [
+        (4, "fog", 64, None),
+        (9, "rain", 16, (16, 8)),
+    ]
 
 
 @pytest.mark.parametrize("change", [{"_class_name": ["pipeline", "Own"]}, {"transformer": ["own", "Own"]}])
