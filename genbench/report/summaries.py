@@ -16,7 +16,7 @@ Outcomes = Mapping[str, Result | str]  # by the run's name: its result, or why i
 
 UNFINISHED = "genbench has not finished: it is still running, or was killed."
 OTHER_FORMATS = (".json", ".jsonl", ".html", ".csv", ".toml", ".py")  # a run's records, and its inputs
-QUALITY_CHECKS = ("threshold", "baseline", "fidelity")
+QUALITY_CHECKS = ("threshold", "baseline", "fidelity", "alignment")
 # What XML cannot hold, what would begin a new line, and what would reverse the text around it.
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 # A word or a number, with the punctuation of a sentence, of which no renderer makes a link or markup.
