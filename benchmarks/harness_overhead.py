@@ -110,7 +110,9 @@ def idle(scratch: Path) -> dict[str, float]:
     )
     made, seconds = plan.make("image", options, "", code), {}
     with bench.started(made.family, None) as loaded:
+        began = time.process_time()  # which other processes do not lengthen, but LoadGen's setting up does
         loaded.test(made.run.samples, Traffic(scenario="single-stream"), scratch, bench.Discard())
+        seconds["single-stream, CPU time"] = (time.process_time() - began) / IDLE_SAMPLES
         seconds["single-stream"] = loadgen_log.read(scratch)["result_mean_latency_ns"] / 1e9
         loaded.test(made.run.samples, Traffic(scenario="offline"), scratch, bench.Discard())
         seconds["offline"] = loadgen_log.read(scratch)["result_max_latency_ns"] / 1e9 / IDLE_SAMPLES

@@ -37,7 +37,7 @@ def load(task: TaskName, source: str) -> Profile:
         raise InputError(f"{path} is a profile for {fields['task']}. Run it with that command.")
     if source not in names(task):
         for key in PATH_KEYS:
-            if isinstance(value := fields.get(key), str) and (path.parent / value).exists():
+            if isinstance(value := fields.get(key), str) and value and (path.parent / value).exists():
                 fields[key] = str((path.parent / value).resolve())
     if isinstance(target := fields.get("target"), dict) and {} in target.values():
         raise InputError(

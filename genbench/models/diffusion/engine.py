@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, wraps
 from types import MethodType
 from typing import TYPE_CHECKING, Any
@@ -75,8 +76,12 @@ class PipelineEngine(BatchEngine):
         """The last of loading, once the networks are where they will run."""
 
     def arguments(self, texts: list[str]) -> dict[str, Any]:
-        """For the requests of the running call. Outside one, for these prompts with the run's settings."""
-        requests = self.requests or [Request(Sample(index=-1, text=text)) for text in texts]
+        """For these prompts, with the settings of the running call's rows. Outside a call, with the run's."""
+        rows = self.requests or [Request(Sample(index=-1, text=None))] * len(texts)
+        requests = [
+            replace(row, sample=row.sample.model_copy(update={"text": text}))
+            for row, text in zip(rows, texts, strict=True)
+        ]
         return self.family.arguments(self.pipeline, requests, self.latent) | self.overrides
 
     def passes(self, samples: int) -> dict[str, int]:
