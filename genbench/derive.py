@@ -27,7 +27,6 @@ MAX_REMADE = 0.05  # of the timed outputs
 DRIFT = 0.1  # between the medians of the first and the last third
 DRIFT_SAMPLES = 12
 OFFICIAL_DURATION_S = 600
-TRACED_CLIP_S = 30
 
 
 def timed_lines(folder: RunFolder, history: History) -> list[Finished]:
@@ -198,7 +197,8 @@ def _performance(folder: RunFolder, history: History, timed: Sequence[Finished],
     logged_tokens = None if any(line.loop for line in timed) else log.get("result_tokens_per_second")
     stages = {stage: fmean(line.stages_s.get(stage, 0) for line in timed) for stage in timed[0].stages_s}
     energy, telemetry = timing.usage.energy, timing.usage.telemetry
-    as_traced = all(_as_traced(folder.samples[line.index]) for line in timed)
+    samples = [folder.samples[line.index] for line in timed]
+    resized, clips = any(one.width or one.height for one in samples), any(one.audio for one in samples)
     return Performance(
         samples=len(timed),
         duration_s=max((line.issued_s or 0) + (line.latency_s or 0) for line in timed),
@@ -214,13 +214,8 @@ def _performance(folder: RunFolder, history: History, timed: Sequence[Finished],
         energy=energy,
         joules_per_sample=energy.joules / len(timed) if energy else None,
         mean_watts=energy.joules / energy.seconds if energy else None,
-        gpus=telemetry and readings.summary(telemetry, rate if as_traced else None),
+        gpus=telemetry and readings.summary(telemetry, None if resized else rate, clips),
     )
-
-
-def _as_traced(sample: Sample) -> bool:
-    """Whether a sample is of the size whose FLOPs were counted: the run's own, or one window of audio."""
-    return not (sample.width or sample.height) and (sample.seconds or 0) <= TRACED_CLIP_S
 
 
 def _working_share(run: Run, timed: Sequence[Finished], duration_s: float | None) -> float | None:

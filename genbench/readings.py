@@ -43,6 +43,7 @@ class Arithmetic(_Record):
     dtype: str
     matmul_flops_per_s: float  # of a large matrix product, summed over the devices in use
     flops_per_sample: float | None = None  # of the stock model's matrix arithmetic
+    clips_traced: bool = False  # whether that is for the timed clips, whose lengths decide it
 
 
 class Telemetry(_Record):
@@ -63,11 +64,11 @@ class GpuSummary(_Record):
     matmul_share: float | None = None  # the second rate over the first
 
 
-def summary(telemetry: Telemetry, samples_per_s: float | None) -> GpuSummary:
-    """`samples_per_s` is None where the samples' FLOPs are not those that were counted."""
+def summary(telemetry: Telemetry, samples_per_s: float | None, clips: bool = False) -> GpuSummary:
+    """`samples_per_s` is None where the samples' FLOPs are not those that were counted. `clips`: they are audio."""
     if not (arithmetic := telemetry.arithmetic):
         return GpuSummary(cards=telemetry.cards)
-    each = arithmetic.flops_per_sample
+    each = arithmetic.flops_per_sample if arithmetic.clips_traced or not clips else None
     reached = each * samples_per_s if each and samples_per_s else None
     return GpuSummary(
         cards=telemetry.cards,

@@ -145,6 +145,10 @@ def test_ranks_add_their_rates_and_name_their_machines():
     assert totals.usage(peers, [Usage()] * 2).telemetry is None
 
 
+def test_flops_that_were_counted_without_the_clips_are_not_used_for_them():
+    assert readings.summary(measured(card()), 1, clips=True).matmul_share is None
+
+
 def test_the_matrix_rate_counts_two_flops_for_each_multiplication(monkeypatch):
     clock = SimpleNamespace(now=0.0)
 
@@ -208,3 +212,17 @@ def test_the_traced_flops_are_those_that_torch_counts_in_a_real_sample(
     run = genbench(task, "--profile", plain_profile, "--samples", 1, "--steps", 2, "--mode", "performance")
     figures = run.result["performance"]
     assert figures["gpus"]["flops_per_s"] / figures["samples_per_s"] == pytest.approx(counted[-1], rel=0.02)
+
+
+@pytest.mark.slow
+def test_a_speech_runs_flops_are_traced_for_its_timed_clips(genbench, plain_profile, monkeypatch):
+    monkeypatch.setattr(local, "_matmul_rate", lambda *_: Arithmetic(dtype="fp32", matmul_flops_per_s=1e12))
+    traced, trace = {}, arithmetic.flops_per_sample
+    monkeypatch.setattr(
+        arithmetic,
+        "flops_per_sample",
+        lambda family, clips=(): traced.setdefault(len(clips), trace(family, clips)),
+    )
+    flags = ("--weights", "random", "--samples", 2, "--mode", "performance")
+    figures = genbench("speech", "--profile", plain_profile, *flags).result["performance"]
+    assert figures["gpus"]["flops_per_s"] == pytest.approx(traced[2] * figures["samples_per_s"])

@@ -68,10 +68,9 @@ def _mini(task: str, devices: Sequence[str]) -> Iterator[Trial]:
         Trial("compile", f"{FAST} {OFFLINE} --dtype fp32 --optimise compile"),
         Trial(f"compile {half}", f"{FAST} --dtype {half} --optimise compile", once),
         Trial("workers", f"{FAST} {usual} --scenario offline --batch-size 1 --workers 2", two),
+        Trial("cuda-graphs", f"{FAST} {OFFLINE} --dtype fp32 --optimise cuda-graphs"),
     ]
-    if speech:
-        trials.append(Trial("cuda-graphs", f"{FAST} {OFFLINE} --dtype fp32 --optimise cuda-graphs"))
-    else:
+    if not speech:
         shared = (
             "Its memory is the host's, so nothing is offloaded." if devices[0] in ("cpu", "mps") else None
         )
@@ -114,6 +113,7 @@ def _full(task: str, devices: Sequence[str], options: Full) -> Iterator[Trial]:
             Trial("uncompiled", f"{FAST} --optimise no-compile"),
             Trial("native attention", f"{FAST} --optimise no-flash-attention,no-cudnn-attention"),
             Trial("fp8", f"{FAST} --dtype fp8"),
+            Trial("fp8-attention", f"{FAST} --dtype fp8 --optimise fp8-attention"),
             Trial("offload model", f"{FAST} --offload model"),
             Trial("ranks", f"{FAST} --ranks 2", two),
         ]

@@ -17,7 +17,8 @@ LOG_CHARACTERS = 4000
 STOP_WAIT_S = 30
 PROFILE = 'base = "mini"\nbaseline = ""\n'  # without the shipped baseline, a run makes only what it times
 # A refusal that says one of these is about what is installed, not a fault. "it fails here" is a fault.
-ABSENCES = r"not installed|it is for |there is no C|needs an NVIDIA|needs torchao|it needs CUDA|prototype"
+ABSENCES = r"not installed|it is for |there is no C|needs (an NVIDIA|torchao|CUDA|the package)|prototype"
+FAILURES = "fails here|disagrees|differs from"  # of an optimisation that was tried and left out
 
 
 def python(arguments: Sequence[str], log: Path, timeout_s: float) -> tuple[int | None, str]:
@@ -113,9 +114,10 @@ def _faults(trial: Trial, flags: dict[str, str], result: Result, agreement: floa
         yield "Nothing was offloaded."
     if "--step-cache" in flags and not any("first_block_only" in name for name in result.work.passes or {}):
         yield "No step was cached."
-    yield from (
-        f"Left out {text}." for text in result.setup.left_out if re.search("fails here|disagrees", text)
-    )
+    demanded = flags.get("--optimise", "").split(",")
+    for text in result.setup.left_out:
+        if text.split()[0] in demanded or re.search(FAILURES, text):
+            yield f"Left out {text}."
 
 
 def _figures(result: Result, agreement: float | None) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -9,6 +10,7 @@ import torch
 
 from genbench import machine
 from genbench.models.base import Family
+from genbench.records import Sample
 
 log = logging.getLogger(__name__)
 
@@ -44,14 +46,14 @@ def matmul_flops_per_s(device: torch.device, dtype: torch.dtype) -> float:
     return 2 * side**3 * len(times) / sum(times)
 
 
-def flops_per_sample(family: Family) -> float | None:
+def flops_per_sample(family: Family, samples: Sequence[Sample] = ()) -> float | None:
     """Return the stock model's FLOPs, traced on the meta device, or None where the engine's are not those."""
     settings = family.settings
     if settings.user_engine or settings.step_cache:
         return None
     modules = (f"{kind.__module__.rpartition('.')[0]}.estimate" for kind in type(family).__mro__)
     try:
-        calls, _ = import_module(next(filter(find_spec, modules))).trace(family, ())
+        calls, _ = import_module(next(filter(find_spec, modules))).trace(family, samples)
     except Exception:  # not every model can be traced, and its run goes on without this figure
         log.debug("Cannot count a sample's FLOPs.", exc_info=True)
         return None

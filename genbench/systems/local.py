@@ -13,7 +13,7 @@ import torch
 from genbench import energy, machine, threads
 from genbench.models.base import TORCH_DTYPES, Engine, Family, Placement, Request
 from genbench.readings import Arithmetic
-from genbench.records import Startup, Usage
+from genbench.records import Sample, Startup, Usage
 from genbench.systems import arithmetic
 from genbench.systems.base import Job
 
@@ -81,6 +81,7 @@ class LocalSystem:
         self._changed = threading.Condition()
         self._waiting: deque[Job] = deque()
         self._running: dict[Request, Job] = {}
+        self._clips: dict[int, Sample] | None = None  # those submitted since the timing began
         self._closed = False
         self._thread: Future[None] | None = None
 
@@ -94,12 +95,22 @@ class LocalSystem:
         with self._changed:
             self._waiting.extend(jobs)
             self._changed.notify()
+        if self._clips is not None:
+            self._clips |= {job.request.sample.index: job.request.sample for job in jobs if job.request.audio}
 
     def begin_timing(self) -> None:
+        self._clips = {}
         self._meter.start()
 
     def end_timing(self) -> Usage:
-        return usage(self._meter, self.placement.device)
+        used = usage(self._meter, self.placement.device)
+        if not (self._clips and used.telemetry and (measured := used.telemetry.arithmetic)):
+            return used
+        flops = arithmetic.flops_per_sample(self.family, list(self._clips.values()))
+        measured = measured.model_copy(update={"flops_per_sample": flops, "clips_traced": True})
+        return used.model_copy(
+            update={"telemetry": used.telemetry.model_copy(update={"arithmetic": measured})}
+        )
 
     def close(self) -> None:
         with self._changed:
