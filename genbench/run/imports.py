@@ -1,10 +1,7 @@
 """Makes a run folder from outputs that another tool made, so that they are scored like genbench's own."""
 
 import logging
-import re
 import shutil
-import unicodedata
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -19,7 +16,7 @@ from genbench.mlperf.benchmarks import BENCHMARKS
 from genbench.names import TaskName
 from genbench.options import Options
 from genbench.records import Deviation, Finished, Run, Sample, Settings, Traffic
-from genbench.run import baselines, fit, gating, model_choice, plan, resolve, selection
+from genbench.run import baselines, fit, gating, model_choice, output_names, plan, resolve, selection
 from genbench.run.writer import content_digest
 from genbench.store import RunFolder, write_whole
 from genbench.tasks.base import Task
@@ -41,7 +38,9 @@ def prepare(
     family = model_choice.create_family(settings, profile)
     found, inputs = selection.load(family.task, profile, options, settings.seed)
     scored = selection.first(selection.order(found.samples), options.samples)
-    files = match(source, found.samples, (family.task.suffix, *family.task.other_suffixes))
+    files, warnings = output_names.match(source, found.samples, family.task, options.repeats)
+    for warning in warnings:
+        log.warning("%s", warning)
     settings = _as_found(settings, [files[index][0] for index in scored if index in files])
     family = model_choice.create_family(settings, profile)
     samples = [found.samples[index] for index in sorted(scored)]
@@ -79,7 +78,7 @@ def prepare(
             Deviation(text="outputs: made by another tool, with a model and settings that cannot be checked"),
             *deviations.of_task(settings, is_reference, inputs, judging, samples),
         ],
-        warnings=list(found.warnings),
+        warnings=[*found.warnings, *warnings],
         target=gating.target(profile) if own and selection.are_own(profile, inputs) else {},
         fidelity=[],
         inputs=inputs,
@@ -93,48 +92,6 @@ def prepare(
         labels=options.label or {},
     )
     return plan.Plan(run, family, path), files
-
-
-def _normal(text: str) -> str:
-    return unicodedata.normalize("NFC", text)  # macOS decomposes file names
-
-
-def match(source: Path, samples: Sequence[Sample], suffixes: Sequence[str]) -> dict[int, list[Path]]:
-    """By index, counted from 0; by VBench's `{prompt}-0`; or by the name of a sample's audio file."""
-    names = defaultdict(list)
-    for sample in samples:
-        if len(sample.audio) == 1:
-            names[_normal(Path(sample.audio[0]).stem)].append(sample.index)
-        elif not sample.audio:
-            names[_normal(f"{sample.text}-0")].append(sample.index)
-    paths = sorted(
-        path for path in source.iterdir() if path.suffix.lower() in suffixes and path.name[0] != "."
-    )
-    files: dict[int, list[Path]] = defaultdict(list)
-    strays = []
-    for path in paths:
-        if (indices := names.get(_normal(path.stem))) is None:
-            numbered = re.fullmatch(r"[0-9]+", path.stem) and int(path.stem) < len(samples)
-            indices = [int(path.stem)] if numbered else []
-        if len(indices) > 1 and samples[0].audio:
-            raise InputError(f"Several clips are named {path.stem}. Name the transcripts by index, from 0.")
-        for index in indices:
-            files[index].append(path)
-        if not indices:
-            strays.append(path)
-    if not files:
-        raise InputError(
-            f"No {' or '.join(suffixes)} file in {source} belongs to one of the {len(samples)} samples. Name them by "
-            f"index (0{suffixes[0]}), by prompt as VBench does (PROMPT-0.mp4) or after their audio, and give the "
-            "set with --prompts or --dataset."
-        )
-    if 0 not in files and any(path.stem.lstrip("0") == str(len(samples)) for path in strays):
-        raise InputError(f"The files in {source} seem to be numbered from 1. Number them from 0.")
-    if strays:
-        log.warning(
-            "%d files belong to no sample and are not scored, such as %s.", len(strays), strays[0].name
-        )
-    return dict(files)
 
 
 def _as_found(settings: Settings, paths: Sequence[Path]) -> Settings:

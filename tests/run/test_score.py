@@ -1,12 +1,19 @@
 """`genbench score`, on a run and on another tool's outputs."""
 
+import json
 import shutil
+import tempfile
+from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from genbench import media
+from genbench.assets import digest
+from genbench.errors import BrokenOutput
 from genbench.inputs import datasets
 from genbench.metrics.vbench import VBenchChecker
 from tests.doubles import picture
@@ -134,3 +141,116 @@ def test_transcripts_named_after_their_audio(double, tmp_path, plain_profile):
         (folder / f"{name}.txt").write_text(sample.text + (" indeed" if sample.index == 7 else ""), "utf-16")
     accuracy = double("score", "speech", folder, "--profile", plain_profile).result["accuracy"]
     assert (accuracy["scores"]["errors"], accuracy["worst"]["wer"][0]) == (1, 7)
+
+
+@pytest.fixture
+def score_images(double, tmp_path, plain_profile):
+    """Saves each prompt's image under its name, and returns the run, with the prompt scored as each sample."""
+    (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS), "utf-8")
+
+    def score(names, *more, embed=False):
+        folder, prompts = Path(tempfile.mkdtemp(dir=tmp_path)), {}
+        for name, prompt in names.items():
+            info = PngInfo()
+            if embed:
+                info.add_text("prompt", json.dumps({"6": {"inputs": {"text": prompt, "clip": ["4", 1]}}}))
+            Image.fromarray(picture(name, SHAPE[1:])).save(folder / name, pnginfo=info)
+            prompts[digest(folder / name)] = prompt
+        run = double("score", "image", folder, "--prompts", "prompts.txt", "--profile", plain_profile, *more)
+        return run, [prompts.get(line.get("sha256")) for line in run.lines] if run.code != 2 else None
+
+    return score
+
+
+def counted(counters, prompts=PROMPTS):
+    return {f"ComfyUI_{counter:05}_.png": prompt for counter, prompt in zip(counters, prompts, strict=False)}
+
+
+def test_comfyuis_files_are_matched_by_the_prompts_that_they_hold(score_images):
+    run, scored = score_images(counted([9, 3, 20, 1, 2], [*PROMPTS, "a trial"]), embed=True)
+    assert (run.code, scored, "such as ComfyUI_00002_.png" in run.said) == (0, PROMPTS, True)
+    run, scored = score_images(counted([1, 2, 3, 4], [*PROMPTS[:3], PROMPTS[0]]), embed=True)
+    assert (run.code, "two outputs" in run.result["reasons"][0]) == (1, True)
+
+
+def test_comfyuis_files_without_prompts_are_taken_in_order_only_if_none_can_be_amiss(score_images):
+    run, scored = score_images(counted(range(99_998, 100_002)))
+    assert (run.code, scored, "taken in order" in run.said) == (0, PROMPTS, True)
+    for names, words in (
+        (counted([1, 2, 4, 5]), "ComfyUI_00004_.png does not follow ComfyUI_00002_.png"),
+        (counted([1, 2, 3]), "3 numbered files for 4 samples"),
+        (counted([1, 2, 3]) | {"Other_00004_.png": ""}, "does not follow"),
+        (counted(range(1, 9), PROMPTS * 2), "--repeats"),
+    ):
+        run, _ = score_images(names)
+        assert (run.code, words in run.said) == (2, True), run.said
+
+
+def test_several_outputs_of_each_prompt_are_scored_as_repeats(score_images):
+    names = {f"{prompt}-{repeat}.png": (prompt, repeat) for prompt in PROMPTS for repeat in range(5)}
+    run, scored = score_images(names)
+    assert (scored, "add --repeats 5" in run.said) == ([(prompt, 0) for prompt in PROMPTS], True)
+    run, scored = score_images(names, "--repeats", 5)
+    assert (run.code, scored) == (0, list(names.values()))
+
+
+def write_webm(path, frames, fps):
+    with av.open(path, "w") as container:
+        stream = container.add_stream("libvpx-vp9", rate=fps, width=SHAPE[2], height=SHAPE[1])
+        for pixels in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        container.mux(stream.encode())
+
+
+def write_animation(path, frames, fps):
+    first, *rest = map(Image.fromarray, frames)
+    first.save(path, save_all=True, append_images=rest, duration=int(1000 / fps))
+
+
+def moving(prompt):
+    return np.stack([np.roll(picture(prompt, SHAPE[1:]), frame, axis=1) for frame in range(SHAPE[0])])
+
+
+def test_webm_gif_and_webp_are_scored(videos, score_videos):
+    for index, suffix, write in (
+        (0, "webm", write_webm),
+        (1, "gif", write_animation),
+        (2, "webp", write_animation),
+    ):
+        (videos / f"{index}.mp4").unlink()
+        write(videos / f"{index}.{suffix}", moving(PROMPTS[index]), 16)
+    run = score_videos()
+    assert (run.code, len(run.lines)) == (0, 4), run.said
+    assert run.result["accuracy"]["scores"]["subject_consistency"] > 0
+
+
+@pytest.mark.parametrize(
+    ("suffix", "fps"), [("gif", 8), ("gif", 30), ("webp", 24), ("webp", 60), ("png", 16)]
+)
+def test_an_animation_keeps_its_rate_and_its_equal_frames(tmp_path, suffix, fps):
+    frames = moving("a kite")
+    frames[5:8] = frames[4]
+    write_animation(path := tmp_path / f"a.{suffix}", frames, fps)
+    video = media.read_video(path)
+    assert (video.fps, video.rgb().shape) == (fps, SHAPE)
+    with pytest.raises(BrokenOutput, match="is an animation"):
+        media.read_image(path)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(BrokenOutput, match="truncated"):
+        media.read_video(path)
+
+
+def test_transcripts_with_the_audios_suffix_and_as_subtitles(double, tmp_path, plain_profile):
+    (folder := tmp_path / "texts").mkdir()
+    for sample in datasets.load("mini-speech").samples:
+        audio, cue = Path(sample.audio[0]), f"00:00:00.000 --> 00:00:09.000\n{sample.text}\n"
+        forms = {
+            f"{audio.name}.txt": sample.text,
+            f"{audio.name}.srt": f"1\n{cue.replace('.000', ',000')}",
+            f"{audio.stem}.vtt": f"WEBVTT\n\n{cue}",
+        }
+        for name in list(forms)[:2] if sample.index == 0 else [list(forms)[sample.index % 3]]:
+            (folder / name).write_text(forms[name])
+    run = double("score", "speech", folder, "--profile", plain_profile)
+    assert (run.code, run.result["accuracy"]["scores"]["errors"]) == (0, 0), run.said
+    assert "1 transcripts have another format too" in run.said

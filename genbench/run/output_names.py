@@ -1,0 +1,151 @@
+"""Works out which sample each of another tool's files belongs to."""
+
+import json
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+
+from genbench import media
+from genbench.errors import InputError
+from genbench.records import Sample
+from genbench.tasks.base import Task
+
+Files = dict[int, list[Path]]  # by the sample's index
+
+COUNTED = re.compile(r"(?P<prefix>.+)_(?P<counter>[0-9]{5,})_?")  # ComfyUI_00001_
+REPEATED = re.compile(r"(?P<prompt>.+)-(?P<repeat>[0-9]{1,3})", re.DOTALL)  # as VBench names its videos
+
+
+def match(source: Path, samples: Sequence[Sample], task: Task, repeats: int) -> tuple[Files, list[str]]:
+    """Return the files that claim to be each sample's output, and warnings about the others."""
+    others = media.VIDEO_SUFFIXES if task.media_type == "video" else task.other_suffixes
+    suffixes = list(dict.fromkeys([task.suffix, *others]))
+    paths = sorted(
+        path for path in source.iterdir() if path.suffix.lower() in suffixes and path.name[0] != "."
+    )
+    files, warnings = _by_name(paths, samples, repeats), []
+    counted = [path for path in paths if COUNTED.fullmatch(path.stem)]
+    if counted and not files and not task.takes_audio:
+        counted.sort(key=_counter)
+        if not (files := _by_embedded_prompt(counted, samples)):
+            files = _by_counter(counted, len(samples))
+            warnings.append(
+                f"The files do not hold their prompts, so they are taken in order: {counted[0].name} is "
+                f"scored as {samples[0].text!r}."
+            )
+    if not files:
+        raise InputError(
+            f"No {' or '.join(suffixes)} file in {source} belongs to one of the {len(samples)} samples. Name them by "
+            f"index (0{suffixes[0]}), by prompt as VBench does (PROMPT-0.mp4), as ComfyUI does or after their "
+            "audio, and give the set with --prompts or --dataset."
+        )
+    claimed = {path for group in files.values() for path in group}
+    strays = [path for path in paths if path not in claimed]
+    if 0 not in files and any(path.stem.lstrip("0") == str(len(samples)) for path in strays):
+        raise InputError(f"The files in {source} seem to be numbered from 1. Number them from 0.")
+    if strays:
+        advice = _repeats_advice(strays, samples)
+        warnings.append(
+            f"{len(strays)} files belong to no sample and are not scored, such as {strays[0].name}.{advice}"
+        )
+    if task.takes_audio:
+        warnings += _keep_one_format(files, suffixes)
+    return files, warnings
+
+
+def _normal(text: str) -> str:
+    return unicodedata.normalize("NFC", text)  # macOS decomposes file names
+
+
+def _by_name(paths: Sequence[Path], samples: Sequence[Sample], repeats: int) -> Files:
+    """By VBench's `{prompt}-0`; by a clip's file name, with or without its suffix; or by index, from 0."""
+    names = defaultdict(list)
+    for sample in samples:
+        if len(sample.audio) == 1:
+            for name in {Path(sample.audio[0]).stem, Path(sample.audio[0]).name}:
+                names[_normal(name)].append(sample.index)
+        elif not sample.audio:
+            names[_normal(f"{sample.text}-{sample.index % repeats}")].append(sample.index)
+    files: Files = {}
+    for path in paths:
+        if (indices := names.get(_normal(path.stem))) is None:
+            numbered = re.fullmatch(r"[0-9]+", path.stem) and int(path.stem) < len(samples)
+            indices = [int(path.stem)] if numbered else []
+        if len(indices) > 1 and samples[0].audio:
+            raise InputError(f"Several clips are named {path.stem}. Name the transcripts by index, from 0.")
+        for index in indices:
+            files.setdefault(index, []).append(path)
+    return files
+
+
+def _counter(path: Path) -> tuple[str, int]:
+    prefix, _, counter = path.stem.removesuffix("_").rpartition("_")
+    return prefix, int(counter)
+
+
+def _by_embedded_prompt(paths: Sequence[Path], samples: Sequence[Sample]) -> Files:
+    """By the workflow that ComfyUI stores in a file. Empty unless those workflows tell the prompts apart."""
+    waiting = defaultdict(list)
+    for sample in samples:
+        waiting[" ".join((sample.text or "").split())].append(sample.index)
+    files: Files = {}
+    for path in paths:
+        prompts = _texts(media.embedded_workflow(path)) & waiting.keys()
+        if len(prompts) > 1:
+            return {}
+        for prompt in prompts:
+            # A prompt's files go to its repeats in turn. One too many is reported as a second output.
+            indices = waiting[prompt]
+            files.setdefault(indices.pop(0) if len(indices) > 1 else indices[0], []).append(path)
+    return files
+
+
+def _texts(workflow: str) -> set[str]:
+    """Every text that is an input of one of its nodes."""
+    try:
+        values = [value for node in json.loads(workflow).values() for value in node["inputs"].values()]
+    except (ValueError, AttributeError, KeyError, TypeError, RecursionError):
+        return set()
+    return {" ".join(_normal(value).split()) for value in values if isinstance(value, str)}
+
+
+def _by_counter(paths: Sequence[Path], count: int) -> Files:
+    """In order, but only if no file can be missing or extra: either would shift all those after it."""
+    remedy = "Leave exactly one file for each sample, in order, or name them by index, from 0."
+    for before, after in pairwise(paths):
+        prefix, counter = _counter(before)
+        if _counter(after) != (prefix, counter + 1):
+            raise InputError(
+                f"{after.name} does not follow {before.name}, so its prompt is not known. {remedy}"
+            )
+    if len(paths) != count:
+        several = len(paths) % count == 0
+        raise InputError(
+            f"There are {len(paths)} numbered files for {count} samples, so their prompts are not known. {remedy}"
+            + (" If each prompt has several in a row, say how many with --repeats." if several else "")
+        )
+    return {index: [path] for index, path in enumerate(paths)}
+
+
+def _repeats_advice(strays: Sequence[Path], samples: Sequence[Sample]) -> str:
+    prompts = {_normal(sample.text or "") for sample in samples}
+    names = filter(None, (REPEATED.fullmatch(_normal(path.stem)) for path in strays))
+    last = max((int(name["repeat"]) for name in names if name["prompt"] in prompts), default=0)
+    return f" To score every output of each prompt, add --repeats {last + 1}." if last else ""
+
+
+def _keep_one_format(files: Files, suffixes: list[str]) -> list[str]:
+    """Whisper's command writes each transcript as text and as subtitles. Keeps the plainest of them."""
+    dropped = []
+    for group in files.values():
+        if len({path.stem for path in group}) == 1:
+            group.sort(key=lambda path: suffixes.index(path.suffix.lower()))
+            dropped += [(path.name, group[0].name) for path in group[1:]]
+            del group[1:]
+    return [
+        f"{len(dropped)} transcripts have another format too, and are not scored: {name} gives way to {kept}."
+        for name, kept in dropped[:1]
+    ]
