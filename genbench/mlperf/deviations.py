@@ -1,9 +1,9 @@
 """Each way in which a run differs from MLPerf's benchmark of its task."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from genbench.mlperf.benchmarks import BENCHMARKS
-from genbench.records import Deviation, Inputs, Judging, Sample, Settings, Traffic
+from genbench.records import Deviation, Inputs, Judging, Profile, Sample, Settings, Traffic
 from genbench.systems.endpoint import dialects
 from genbench.systems.endpoint.discovery import Card
 from genbench.tasks import TASKS
@@ -61,20 +61,40 @@ def of_method(settings: Settings, traffic: Traffic, timed: int) -> list[Deviatio
     return [Deviation(text=text) for text in barred] + [Deviation(text=text, closed=True) for text in allowed]
 
 
-def of_server(settings: Settings, card: Card | None, traffic: Traffic) -> list[Deviation]:
+def of_declared(settings: Settings, profile: Profile, declared: Collection[str]) -> list[Deviation]:
+    """What --declare has taken on the user's word. The division is that which would follow if it were true."""
+    texts = {
+        "model": f"model: {settings.model_name} is declared to be {profile.model or profile.architecture}",
+        "latent": f"latent: the server is declared to hold {settings.latent}",
+    }
+    return [
+        Deviation(text=f"{text}, not verified", closed=True)
+        for name, text in texts.items()
+        if name in declared
+    ]
+
+
+def of_server(
+    settings: Settings, card: Card | None, traffic: Traffic, declared: Collection[str]
+) -> list[Deviation]:
     """How an endpoint is timed, and what it cannot be shown to honour."""
-    route, wanted = dialects.route(settings.dialect, settings.workload), dialects.wire_settings(settings)
+    route = None if settings.workflow else dialects.route(settings.dialect, settings.workload)
+    wanted, lacks = dialects.wire_settings(settings), route.lacks if route else ()
     rule = "endpoint: timed through a server, from the request to the last byte"
-    rule += f", polling every {settings.poll_s:g} s" if route.job else ""
+    rule += f", polling every {settings.poll_s:g} s" if not route or route.job else ""
     rule += f", {settings.batch_size} requests at once" if traffic.scenario == "offline" else ""
     allowed, barred = [rule], []
-    if card is None:
+    if not route:
+        barred.append("workflow: its sampler, scheduler and other nodes are not compared with MLPerf's")
+    elif card is None and "model" not in declared:
         barred.append("served model: unknown, as the server lists none")
-    if "seed" in wanted and (card is None or card.latent != settings.latent):
+    if card and card.lora:
+        barred.append("served model: changed by a LoRA")
+    if "seed" in wanted and "latent" not in declared and (card is None or card.latent != settings.latent):
         barred.append(f"latent: cannot be sent, so the server makes its own from seed {wanted['seed']}")
-    if unsent := [name for name in route.lacks if wanted.get(name)]:
-        barred.append(f"not sent, as {settings.dialect} has no field for it: {', '.join(unsent)}")
-    unseen = [name for name in wanted if name not in (*route.lacks, "size", "num_frames", "fps")]
+    if unsent := [name for name in lacks if wanted.get(name)]:
+        barred.append(f"not sent, as {settings.dialect} does not take it in a request: {', '.join(unsent)}")
+    unseen = [name for name in wanted if name not in (*lacks, "size", "num_frames", "fps")]
     if card and card.settings is not None:
         unseen = []  # it has stated each of them
     allowed.append(f"taken on the server's word: {', '.join(['the weights', 'their dtype', *unseen])}")

@@ -51,6 +51,7 @@ class ModelQueue:
             "version": __version__,
             "settings": wire_settings(settings),
             "weights_sha256": weights_sha256,
+            "lora": ", ".join(Path(lora).name for lora in generation.lora or ()) or None,
         } | settings.model_dump(
             include={"workload", "latent", "engine", "dtype", "device", "workers", "ranks", "batch_size"}
         )

@@ -229,7 +229,7 @@ def test_the_command_refuses_bad_options(genbench, monkeypatch):
             (["image", "--port", taken.getsockname()[1]], "Name another --host or --port"),
             (["--port", 70000], "--port must be"),
             (["--queue", 0], "must be more than 0"),
-            (["--steps", 3], "--steps needs a workload"),
+            (["--steps", 3], "--steps needs a task"),
             (["speech", "--steps", 3], "does not apply to speech"),
             (["image", "--port", 0, "--profile", "none"], "There is no image profile"),
         ]:

@@ -41,8 +41,8 @@ def api_key() -> str | None:
     return key or None
 
 
-def base_url(address: str) -> str:
-    """The address up to its /v1. One that is refused is never repeated, as it may hold a secret."""
+def base_url(address: str, prefix: str = "/v1") -> str:
+    """The address up to the prefix of its routes. One that is refused is never repeated, as it may hold a secret."""
     if re.search("[@?#]", address):
         raise InputError(
             f"--endpoint takes no user name, password or query. Put the server's key in {KEY_VARIABLE}."
@@ -58,7 +58,7 @@ def base_url(address: str) -> str:
         sound = False
     if not sound:
         raise InputError("--endpoint is not an HTTP address. Write it as http://localhost:8000.")
-    return re.sub(r"(/v1(/(videos|images|audio|models)(/.*)?)?)?/*$", "", str(url), count=1) + "/v1"
+    return re.sub(r"(/v1(/(videos|images|audio|models)(/.*)?)?)?/*$", "", str(url), count=1) + prefix
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,8 @@ class Reply:
 class Client:
     """For one event loop. Each request in flight has a connection of its own, so none waits for a pool."""
 
-    def __init__(self, address: str) -> None:
-        self.base, self.key = base_url(address), api_key()
+    def __init__(self, address: str, prefix: str = "/v1") -> None:
+        self.base, self.key = base_url(address, prefix), api_key()
         self._tls = httpx.create_ssl_context()
         self._headers = {"User-Agent": f"genbench/{__version__}", "Accept-Encoding": "identity"}
         if self.key:
@@ -155,12 +155,16 @@ def _decoded(body: bytes) -> object:
 
 
 def complaint(said: object) -> str:
-    """The message in an error of OpenAI's, FastAPI's or a job's shape."""
-    for _ in range(4):
+    """The message in an error of OpenAI's, FastAPI's, ComfyUI's or a job's shape."""
+    if isinstance(said, dict) and isinstance(nodes := said.get("node_errors"), dict) and nodes:
+        said = list(nodes.values())
+    for _ in range(5):
         if isinstance(said, list) and said:
             said = said[0]
         elif isinstance(said, dict):
             if isinstance(said.get("loc"), list):
                 return f"{'.'.join(map(str, said['loc']))}: {said.get('msg')}"
-            said = said.get("message") or said.get("error") or said.get("detail")
+            if said.get("details") and said.get("message"):
+                return f"{said['message']}: {said['details']}"
+            said = said.get("message") or said.get("error") or said.get("errors") or said.get("detail")
     return said if isinstance(said, str) else ""

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,8 +10,8 @@ from pydantic import BaseModel
 
 from genbench import threads
 from genbench.errors import InputError
-from genbench.records import Profile, Settings
-from genbench.systems.endpoint import dialects
+from genbench.records import Profile, Sample, Settings
+from genbench.systems.endpoint import comfyui, dialects
 from genbench.systems.endpoint.client import KEY_VARIABLE, Client, Disconnected, Failure
 
 T = TypeVar("T")
@@ -33,11 +33,14 @@ class Card(BaseModel, extra="allow"):
     owned_by: str | None = None
     settings: dict[str, Any] | None = None  # genbench's: those that it runs, whatever is asked
     latent: str | None = None
+    lora: str | None = None  # genbench's: those that it has fused into the model
 
     def is_of(self, wanted: Settings | Profile) -> bool:
+        return self.is_named(_name(wanted))
+
+    def is_named(self, model: str) -> bool:
         """By the last part of the name, as a server is often started on a copy in a folder."""
-        name = _short(wanted.model or wanted.architecture or "")
-        return any(_short(known) == name for known in (self.id, self.root) if known)
+        return any(_short(known) == _short(model) for known in (self.id, self.root) if known)
 
 
 class _Models(BaseModel):
@@ -49,6 +52,15 @@ class Server:
     dialect: str
     card: Card | None  # None: it has no model list
     description: dict[str, str]  # for the record
+    system: dict[str, Any] | None = None  # its hardware, if it says, in the form of --system
+
+
+def client_for(settings: Settings) -> Client:
+    return Client(settings.endpoint or "", "" if settings.workflow else "/v1")
+
+
+def _name(wanted: Settings | Profile) -> str:
+    return wanted.model or wanted.architecture or ""
 
 
 def _short(model: str) -> str:
@@ -56,9 +68,7 @@ def _short(model: str) -> str:
     return (cached[1] if cached else re.split(r"[/\\]", model.rstrip("/\\"))[-1]).lower()
 
 
-def _asking(address: str, ask: Callable[[Client], Awaitable[T]]) -> T:
-    client = Client(address)
-
+def _asking(client: Client, ask: Callable[[Client], Awaitable[T]]) -> T:
     async def run() -> T:
         try:
             async with asyncio.timeout(ANSWER_S):
@@ -82,9 +92,7 @@ def refusal(client: Client, failure: Failure) -> str:
         return f"The server at {client.base} {state}: it {failure}. Set {KEY_VARIABLE} to its key."
     if isinstance(failure, Disconnected):
         return f"Cannot reach {client.base}: it {failure}. Check the address, and that the server is running."
-    return (
-        f"{client.base} {failure}. Check that it is an OpenAI-style server, and that it has finished loading."
-    )
+    return f"{client.base} {failure}. Check that it has finished loading, and is an OpenAI-style server or ComfyUI."
 
 
 async def _cards(client: Client) -> list[Card]:
@@ -96,20 +104,27 @@ async def _cards(client: Client) -> list[Card]:
         raise
 
 
-def choose_profile(address: str, candidates: list[Profile]) -> Profile:
-    """The one whose model the server lists."""
+def choose_profile(
+    address: str, candidates: list[Profile], model: str | None, is_copy: bool
+) -> Profile | None:
+    """The one whose model the server lists, or runs under the name `model`. None: `model` is no profile's.
 
-    async def ask(client: Client) -> Profile:
-        cards = await _cards(client)
-        for profile in candidates:
-            if any(card.is_of(profile) for card in cards):
-                return profile
-        raise InputError(
-            f"No {candidates[0].workload} profile is for what {client.base} lists: {_listing(client, cards)}. "
-            f"Check the address, or name a --profile ({', '.join(one.name for one in candidates)}) and a --model."
-        )
-
-    return _asking(address, ask)
+    A copy's name may go on after its original's, as in whisper-small-FP8.
+    """
+    client = Client(address)
+    listed = _asking(client, _cards)
+    cards = [card for card in listed if not model or card.is_named(model)]
+    for profile in candidates:
+        if any(card.is_of(profile) for card in cards) or _short(model or "") == _short(_name(profile)):
+            return profile
+    if model:
+        originals = [one for one in candidates if is_copy and _short(model).startswith(_short(_name(one)))]
+        return max(originals, key=lambda one: len(_short(_name(one))), default=None)
+    raise InputError(
+        f"No {candidates[0].workload} profile is for what {client.base} lists: {_listing(client, listed)}. "
+        f"Check the address, or name its --model or a --profile ({', '.join(one.name for one in candidates)}). "
+        "For ComfyUI, give --workflow."
+    )
 
 
 def _listing(client: Client, cards: list[Card]) -> str:
@@ -118,9 +133,12 @@ def _listing(client: Client, cards: list[Card]) -> str:
 
 def reach(settings: Settings) -> Server:
     """The server, once it is seen to take the key and to have the model and the route; else InputError."""
+    if settings.workflow:
+        description, system = _asking(client_for(settings), lambda client: comfyui.describe(client, settings))
+        return Server(comfyui.DIALECT, None, description, system)
     if settings.dialect:
         dialects.route(settings.dialect, settings.workload)
-    return _asking(settings.endpoint or "", lambda client: _examine(client, settings))
+    return _asking(client_for(settings), lambda client: _examine(client, settings))
 
 
 async def _examine(client: Client, settings: Settings) -> Server:
@@ -129,7 +147,8 @@ async def _examine(client: Client, settings: Settings) -> Server:
     if cards and not card:
         raise InputError(
             f"{client.base} offers {_listing(client, cards)}, not {settings.model or settings.architecture}. "
-            "Start the server on that model, or name what it runs with --profile or --model."
+            "Start the server on that model, or name what it runs with --profile or --model. "
+            "For a quantised copy under another name, add --declare model."
         )
     dialect = settings.dialect or dialects.recognise((card and card.owned_by) or "", settings.workload)
     route = dialects.route(dialect, settings.workload)
@@ -139,24 +158,49 @@ async def _examine(client: Client, settings: Settings) -> Server:
         if failure.status in (404, 405, 501):
             raise InputError(
                 f"{client.base} has no route {route.path}: it {failure}. Check that it serves "
-                f"{settings.workload}, or name another --dialect: {dialects.choices(settings.workload)}."
+                f"{settings.workload}, or name another --dialect: {dialects.choices(settings.workload)}. "
+                "For ComfyUI, give --workflow."
             ) from None
         if failure.status not in (400, 415, 422, 500):
             raise
     if card and card.settings is not None:
         _check_settings(client, card.settings, settings)
-    said = {"model": card.id, **(card.model_extra or {})} if card else {}
+    said = {"model": card.id, "lora": card.lora, **(card.model_extra or {})} if card else {}
     description = {
-        key: client.quote(said[key]) for key in ("model", *DESCRIPTIVE) if said.get(key) is not None
+        key: client.quote(said[key]) for key in ("model", "lora", *DESCRIPTIVE) if said.get(key) is not None
     }
     description |= {"dialect": dialect} | ({"polling": f"{settings.poll_s:g} s"} if route.job else {})
     return Server(dialect, card, description)
 
 
 def _check_settings(client: Client, theirs: dict[str, Any], settings: Settings) -> None:
-    for name, value in dialects.wire_settings(settings).items():
-        if theirs.get(name) != value:
+    ours = dialects.wire_settings(settings)
+    # A run that sets no limit on tokens takes the server's, with a warning.
+    for name in (*ours, *(theirs.keys() - {"max_completion_tokens"})):
+        if theirs.get(name) != (value := ours.get(name)):
             raise InputError(
-                f"The server runs with {name} {client.quote(theirs.get(name))}, and this run needs {value}. "
-                "Give `genbench serve` and the run the same --profile and options."
+                f"The server runs with {client.quote(name)} {client.quote(theirs.get(name))}, and this run "
+                f"needs {value}. Give `genbench serve` and the run the same --profile and options."
+            )
+
+
+def check_sendable(settings: Settings, card: Card | None, samples: Sequence[Sample]) -> None:
+    """Raise InputError for an input or a setting that would not reach the model."""
+    dialects.refuse_others(settings, [*dialects.WIRE_NAMES, "set"])
+    if (
+        any(one.image for one in samples)
+        and not dialects.route(settings.dialect, settings.workload).takes_image
+    ):
+        raise InputError(
+            f"The {settings.dialect} dialect has no field for an input image. Leave the images out, "
+            "or run the model on this machine or in ComfyUI."
+        )
+    run = dialects.wire_settings(settings)
+    for sample in samples if card and card.settings is not None else ():
+        if own := [
+            name for name, value in dialects.wire_settings(settings, sample).items() if value != run.get(name)
+        ]:
+            raise InputError(
+                f"`genbench serve` fixes its {own[0]} when it starts, and sample {sample.index} has its own. "
+                "Leave out --repeats and that column, or run the model on this machine."
             )

@@ -4,18 +4,22 @@ import asyncio
 import base64
 import io
 import math
+import mimetypes
 import time
 import wave
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, Field
 
+from genbench.errors import RunError
 from genbench.inputs.audio import SAMPLE_RATE_HZ
 from genbench.models.base import Request
-from genbench.records import Settings
+from genbench.records import Sample, Settings
 from genbench.systems.endpoint.client import SMALL_REPLY_BYTES, Client, Failure, Reply, complaint
 from genbench.systems.endpoint.dialects import Route
 from genbench.tasks import TASKS
@@ -24,10 +28,14 @@ BYTES_PER_PIXEL = 6  # twice the raw pixels: room for a lossless file with alpha
 ENDED_BADLY = ("failed", "cancelled", "canceled", "deleted", "expired", "error")
 TIME_HEADERS = {"inference": "x-inference-time-s", "encoding": "x-encoding-time-s"}
 SHORTEST_SECRET = 16  # a shorter key may be a word that was really spoken
+ID_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.:=-]{0,499}$"  # a job's id becomes part of a path
+
+# Is given a request that tidies the server, to be sent once the sample's clock has stopped.
+Leave = Callable[[Callable[[], Awaitable[Reply]]], None]
 
 
 class _Job(BaseModel):
-    id: str = Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.:=-]{0,499}$")  # it becomes part of a path
+    id: str = Field(pattern=ID_PATTERN)
     status: str
     error: Any = None
     inference_time_s: float | None = None
@@ -51,28 +59,50 @@ class Made:
     data: bytes | str
     claimed_s: dict[str, float] = field(default_factory=dict)  # by stage, where the server says
     tokens: int | None = None
+    cut_off: bool = False  # by the limit on tokens
+
+
+def max_reply_bytes(settings: Settings, sample: Sample) -> int:
+    wanted = settings.generation
+    width, height = sample.width or wanted.width or 0, sample.height or wanted.height or 0
+    return SMALL_REPLY_BYTES + BYTES_PER_PIXEL * (wanted.frames or 1) * width * height
+
+
+async def read_input_image(path: str) -> bytes:
+    """The file as it is: decoding and resizing it is the server's work."""
+    try:
+        return await asyncio.to_thread(Path(path).read_bytes)
+    except OSError as error:
+        raise RunError(f"Cannot read {path}: {error.strerror}. Put it back.") from None
 
 
 class Exchanges:
-    def __init__(self, client: Client, settings: Settings, route: Route, model: str) -> None:
-        self.client, self.settings, self.route = client, settings, route
-        self.fields = {"model": model} | route.fields(settings)
-        wanted = settings.generation
-        pixels = (wanted.frames or 1) * (wanted.width or 0) * (wanted.height or 0)
-        self.limit = SMALL_REPLY_BYTES + BYTES_PER_PIXEL * pixels
+    def __init__(
+        self, client: Client, settings: Settings, route: Route, model: str, stated: dict[str, Any]
+    ) -> None:
+        """`stated` holds the settings that the server says it runs with."""
+        self.client, self.settings, self.route, self.model = client, settings, route, model
+        self.max_tokens = (stated | route.fields(settings)).get("max_completion_tokens")
         self.task = TASKS[settings.workload]
         if self.task.takes_audio:
             from whisper.tokenizer import get_encoding
 
             self.tokenizer = get_encoding("multilingual")
 
-    async def make(self, request: Request, leave: Callable[[str], None]) -> Made:
-        """`leave` is told the path of anything that now lies on the server and should be deleted."""
+    async def make(self, request: Request, leave: Leave) -> Made:
         if self.task.takes_audio:
             return await self._transcript(request)
-        reply = await self._post({"prompt": request.sample.text})
+        sample, files = request.sample, {}
+        if sample.image:
+            name = f"image{Path(sample.image).suffix.lower()}"
+            files["input_reference"] = (
+                name,
+                await read_input_image(sample.image),
+                mimetypes.guess_type(name)[0],
+            )
+        reply = await self._post(sample, {"prompt": sample.text}, files)
         if self.route.job:
-            return await self._finished_job(reply.parse(_Job), leave)
+            return await self._finished_job(sample, reply.parse(_Job), leave)
         if self.task.media_type == "video":
             return Made(reply.body, _claimed(reply))
         images = reply.parse(_Images)
@@ -82,17 +112,16 @@ class Exchanges:
             raise Failure("sent a malformed reply (b64_json is not base64)") from None
         return Made(data, _claimed(reply, images.inference_time_s))
 
-    async def _post(self, more: dict[str, Any], file: bytes | None = None) -> Reply:
-        fields, limit = self.fields | more, SMALL_REPLY_BYTES if self.route.job else self.limit
-        if not self.route.multipart:
+    async def _post(self, sample: Sample, more: dict[str, Any], files: dict[str, Any]) -> Reply:
+        fields = {"model": self.model} | self.route.fields(self.settings, sample) | more
+        limit = SMALL_REPLY_BYTES if self.route.job else max_reply_bytes(self.settings, sample)
+        if not self.route.multipart and not files:
             return await self.client.request("POST", self.route.path, limit, json=fields)
-        parts: dict[str, Any] = {name: (None, str(value)) for name, value in fields.items()}
-        if file is not None:
-            parts["file"] = ("audio.wav", file, "audio/wav")
-        return await self.client.request("POST", self.route.path, limit, files=parts)
+        parts = {name: (None, str(value)) for name, value in fields.items()}
+        return await self.client.request("POST", self.route.path, limit, files=parts | files)
 
-    async def _finished_job(self, job: _Job, leave: Callable[[str], None]) -> Made:
-        leave(path := f"videos/{job.id}")
+    async def _finished_job(self, sample: Sample, job: _Job, leave: Leave) -> Made:
+        leave(partial(self.client.request, "DELETE", path := f"videos/{job.id}"))
         asked = time.perf_counter()
         while job.status != "completed":
             if job.status in ENDED_BADLY:
@@ -101,21 +130,22 @@ class Exchanges:
             await asyncio.sleep(asked + self.settings.poll_s - time.perf_counter())
             asked = time.perf_counter()
             job = (await self.client.request("GET", path)).parse(_Job)
-        reply = await self.client.request("GET", f"{path}/content", self.limit)
+        reply = await self.client.request("GET", f"{path}/content", max_reply_bytes(self.settings, sample))
         return Made(reply.body, _claimed(reply, job.inference_time_s))
 
     async def _transcript(self, request: Request) -> Made:
         """Window by window, as a local run hears it: servers refuse longer audio, or each cut it their own way."""
         texts, claimed = [], dict[str, float]()
         for window in request.audio:
-            reply = await self._post({}, _wav(window))
+            reply = await self._post(request.sample, {}, {"file": ("audio.wav", _wav(window), "audio/wav")})
             texts.append(reply.parse(_Transcript).text.strip())
             claimed = {stage: claimed.get(stage, 0) + took for stage, took in _claimed(reply).items()}
         # No server reports its tokens. Each window's count has its end token, as a local run's does.
-        tokens = sum(len(self.tokenizer.encode_ordinary(f" {text}".rstrip())) + 1 for text in texts)
+        counts = [len(self.tokenizer.encode_ordinary(f" {text}".rstrip())) + 1 for text in texts]
+        cut_off = isinstance(self.max_tokens, int) and max(counts) >= self.max_tokens
         text = " ".join(filter(None, texts))
         secret = len(self.client.key or "") >= SHORTEST_SECRET
-        return Made(self.client.redact(text) if secret else text, claimed, tokens)
+        return Made(self.client.redact(text) if secret else text, claimed, sum(counts), cut_off)
 
 
 def _claimed(reply: Reply, inference_s: float | None = None) -> dict[str, float]:

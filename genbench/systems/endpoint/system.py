@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
@@ -14,8 +14,9 @@ from genbench.models.base import Family, Output, Request
 from genbench.records import Startup, Usage
 from genbench.systems.base import Job
 from genbench.systems.endpoint import dialects, discovery
-from genbench.systems.endpoint.client import Client, Disconnected, Failure
-from genbench.systems.endpoint.exchanges import Exchanges
+from genbench.systems.endpoint.client import Disconnected, Failure, Reply
+from genbench.systems.endpoint.comfyui import ComfyExchanges
+from genbench.systems.endpoint.exchanges import Exchanges, Leave
 
 # Half of what stops a whole run as stuck, so that one lost request is a failed sample first.
 MIN_TIMEOUT_S = 300
@@ -38,10 +39,14 @@ class EndpointSystem:
     def start(self) -> Startup:
         settings = self.settings
         server = discovery.reach(settings)
-        self._client = Client(settings.endpoint or "")
-        model = server.card.id if server.card else settings.model or settings.architecture or ""
-        route = dialects.route(server.dialect, settings.workload)
-        self._exchanges = Exchanges(self._client, settings, route, model)
+        self._client, card = discovery.client_for(settings), server.card
+        self._exchanges: Exchanges | ComfyExchanges
+        if settings.workflow:
+            self._exchanges = ComfyExchanges(self._client, settings)
+        else:
+            model = card.id if card else settings.model or settings.architecture or ""
+            route = dialects.route(server.dialect, settings.workload)
+            self._exchanges = Exchanges(self._client, settings, route, model, (card and card.settings) or {})
         self._loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
         self._thread = threads.start(self._run)
         return Startup(server=server.description)
@@ -92,25 +97,25 @@ class EndpointSystem:
 
     async def _complete(self, job: Job, submitted: float) -> bool:
         """Whether the run can go on."""
-        left: list[str] = []
+        left: list[Callable[[], Awaitable[Reply]]] = []
         end: Output | Exception
         try:
             try:
-                end = await self._output(job.request, submitted, left)
+                end = await self._output(job.request, submitted, left.append)
             except Exception as error:
                 end = error
             # In a thread, as it may block, and the clocks of the other samples are running.
             await asyncio.wrap_future(threads.start(partial(job.done, end)))
         finally:
-            for path in left:
-                self._spawn(self._delete(path), self._deletions)
+            for request in left:
+                self._spawn(self._delete(request), self._deletions)
         return isinstance(end, Output)
 
-    async def _output(self, request: Request, submitted: float, left: list[str]) -> Output:
+    async def _output(self, request: Request, submitted: float, leave: Leave) -> Output:
         sent, timeout_s = time.perf_counter(), self._timeout_s(request)
         try:
             async with asyncio.timeout(timeout_s):
-                made = await self._exchanges.make(request, left.append)
+                made = await self._exchanges.make(request, leave)
         except TimeoutError:
             return Output(
                 None, f"failed: the server did not finish it in {timeout_s:g} s (--request-timeout)"
@@ -123,7 +128,8 @@ class EndpointSystem:
             self._warm_up_s = max(took, self._warm_up_s or 0)
         rest = took - sum(made.claimed_s.values())
         stages = made.claimed_s | {"transport": rest} if made.claimed_s and rest >= 0 else {"request": took}
-        return Output(made.data, tokens=made.tokens, stages_s={"client_queue": sent - submitted} | stages)
+        stages = {"client_queue": sent - submitted} | stages
+        return Output(made.data, tokens=made.tokens, stages_s=stages, cut_off=made.cut_off)
 
     def _timeout_s(self, request: Request) -> float | None:
         """None for those sent before any has succeeded: nothing is known yet of how long they take."""
@@ -149,8 +155,8 @@ class EndpointSystem:
             except Failure:
                 pass
 
-    async def _delete(self, path: str) -> None:
+    async def _delete(self, request: Callable[[], Awaitable[Reply]]) -> None:
         """Frees the server's disk, or stops a job that was given up. The sample's clock has stopped."""
         with suppress(Failure, TimeoutError):
             async with asyncio.timeout(discovery.ANSWER_S):
-                await self._client.request("DELETE", path)
+                await request()

@@ -73,7 +73,7 @@ def test_a_wrong_server_is_refused_before_a_folder_is_made(double, genbench, hos
     refused(double("image", "--request-timeout", "1s"), "needs --endpoint")
     page = Sglang("image")
     page.app = FastAPI()
-    refused(double("image", "--endpoint", host(page)), "Name it with --dialect")
+    refused(double("image", "--endpoint", host(page)), "has no route")
     refused(double("image", "--endpoint", host(page), "--dialect", "sglang"), "has no route")
     page.app.get("/v1/models")(lambda: Response("<html>"))
     refused(double("image", "--endpoint", host(page)), "malformed reply")
@@ -105,13 +105,17 @@ def test_the_server_is_described_and_the_client_is_not(genbench, host, tmp_path)
     assert "Profile mini, because the server runs sdxl-mini" in run.said
     assert record["system"] == {"system_name": "Rented <8>", "booked": "2026-01-02"}
     assert result["performance"]["energy"] is None
-    assert [name for name, value in result["setup"].items() if value] == ["warm_up_s", "attempts"]
+    assert [name for name, value in result["setup"].items() if value] == [
+        "warm_up_s",
+        "batch_size",
+        "attempts",
+    ]
     assert result["performance"]["stages_s"].keys() == {"client_queue", "inference", "transport"}
     page = (run.folder / "report.html").read_text()
     assert "Rented &lt;8&gt;" in page and "num_gpus 4" in page and record["machine"]["cpu"] not in page
 
 
-def test_a_server_with_no_model_list_needs_a_dialect_and_is_a_deviation(double, host):
+def test_a_server_with_no_model_list_is_a_deviation(double, host):
     mock = Sglang("image")
     mock.app.router.routes = [route for route in mock.app.routes if route.path != "/v1/models"]
     run = double("image", "--endpoint", host(mock), "--dialect", "sglang", *TIMING, 1)

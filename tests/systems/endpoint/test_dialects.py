@@ -10,13 +10,13 @@ from genbench.models.base import Request
 from genbench.models.whisper.family import windows
 from genbench.records import Sample
 from genbench.systems.base import complete
-from tests.systems.endpoint.vendors import SPOKEN, Sglang, Trtllm, Vllm, VllmOmni
+from tests.systems.endpoint.vendors import SPOKEN, LegacyTrtllm, Plain, Sglang, Trtllm, Vllm, VllmOmni
 
 
 def expected(name):
     wanted = profiles.load(name, "mini").generation
     if name == "speech":
-        return {"language": "en", "temperature": 0, "max_completion_tokens": wanted.max_tokens}
+        return {"language": "en", "temperature": 0, "max_completion_tokens": 200}
     common = {
         "size": f"{wanted.width}x{wanted.height}",
         "num_inference_steps": wanted.steps,
@@ -40,33 +40,39 @@ def expected(name):
     [
         (VllmOmni, "video", "vllm-omni", "max_sequence_length"),
         (VllmOmni, "video", "vllm-omni-blocking", "max_sequence_length"),
-        (VllmOmni, "image", "vllm-omni", None),
-        (Vllm, "speech", "vllm", None),
-        (Sglang, "video", "sglang", "boundary_ratio"),
-        (Sglang, "image", "sglang", None),
+        (VllmOmni, "image", "vllm-omni", ""),
+        (Vllm, "speech", "vllm", ""),
+        (Sglang, "video", "sglang", "boundary_ratio flow_shift"),
+        (Sglang, "image", "sglang", ""),
         (Sglang, "speech", "sglang", "max_completion_tokens"),
         (Trtllm, "video", "trtllm", "flow_shift"),
         (Trtllm, "video", "trtllm-blocking", "flow_shift"),
-        (Trtllm, "image", "trtllm", None),
+        (Trtllm, "image", "trtllm", ""),
         (Trtllm, "speech", "trtllm", "max_completion_tokens"),
         (Trtllm, "speech", "openai", "max_completion_tokens"),
+        (LegacyTrtllm, "video", "trtllm-legacy", "boundary_ratio flow_shift"),
+        (Plain, "image", "openai", ""),
+        (Plain, "video", "openai", "guidance_scale_2 boundary_ratio flow_shift max_sequence_length"),
+        (Plain, "video", "openai-blocking", "guidance_scale_2 boundary_ratio flow_shift max_sequence_length"),
     ],
 )
 def test_every_setting_arrives_or_is_a_deviation(double, host, clips, vendor, name, dialect, lacks):
     mock = vendor(name)
-    named = ["--dialect", dialect] if dialect.endswith(("blocking", "openai")) else []
-    more = ["--dataset", clips] if name == "speech" else ["--mode", "performance"]
+    is_default = dialect == {"tensorrt_llm": "trtllm", "us": "openai"}.get(vendor.owner, vendor.owner)
+    named = [] if is_default else ["--dialect", dialect]
+    more = ["--dataset", clips, "--max-tokens", 200] if name == "speech" else ["--mode", "performance"]
     run = double(name, "--endpoint", host(mock), "--samples", 3, "--poll-interval", 0.01, *named, *more)
     assert (run.code, run.result["verdict"], len(run.lines)) == (0, "ungated", 3), run.said
     assert json.loads((run.folder / "run.json").read_text())["settings"]["dialect"] == dialect
-    wanted = {key: value for key, value in expected(name).items() if key != lacks}
+    wanted = {key: value for key, value in expected(name).items() if key not in lacks.split()}
     assert all({key: asked[key] for key in wanted} == wanted for asked in mock.understood)
 
     deviations = run.result["deviations"]
-    unsent = " ".join(text for text in deviations if text.startswith("not sent"))
-    assert [key for key in expected(name) if key in unsent] == ([lacks] if lacks else [])
+    unsent = " ".join(text for text in deviations if text.startswith("not sent")).replace(",", "").split()
+    assert [key for key in expected(name) if key in unsent] == lacks.split()
+    assert ("must be started with --flow-shift 3." in run.said) == (vendor is Sglang and name == "video")
     assert any(text.startswith("latent: cannot be sent") for text in deviations) == (name != "speech")
-    polled = name == "video" and not named
+    polled = name == "video" and not dialect.endswith("blocking")
     assert any("polling every 0.01 s" in text for text in deviations) == polled
     assert sorted(mock.deleted) == sorted(mock.jobs) and bool(mock.jobs) == polled
     if name == "speech":

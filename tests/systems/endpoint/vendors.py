@@ -114,7 +114,7 @@ class VllmOmni(Mock):
     """vllm-project/vllm-omni: protocol/videos.py at 044f4ec, docs/serving/videos_api.md at 0122957, and
     protocol/images.py and api_server.py at be81443."""
 
-    owner = "vllm"
+    owner = "vllm-omni"
 
     class Image(BaseModel):
         prompt: str
@@ -297,6 +297,70 @@ class Trtllm(Mock):
             if seconds > 30:
                 raise HTTPException(400, "Audio duration exceeds the model's 30s window.")
             return {"text": text}
+
+
+class LegacyTrtllm(Trtllm):
+    """NVIDIA/TensorRT-LLM before extra_params, as in serve/openai_video_routes.py at 0509ccc."""
+
+    class Video(BaseModel, extra="forbid"):
+        prompt: str
+        model: str | None = None
+        size: str = "128x128"
+        seed: int | None = None
+        num_inference_steps: int | None = None
+        guidance_scale: float | None = None
+        guidance_scale_2: float | None = None
+        max_sequence_length: int | None = None
+        negative_prompt: str | None = None
+        output_format: Literal["mp4", "avi", "auto"] = "auto"
+        num_frames: int = 48
+        fps: float = 24
+
+    def video(self, app):
+        @app.post("/v1/videos", status_code=202)
+        def create(asked: LegacyTrtllm.Video):
+            return self.new_job(asked.model_dump(), ["queued", "completed"])
+
+        self.job_routes(app, too_early=400)
+
+
+class Plain(Mock):
+    """Someone's own server, which names no vendor and refuses any field that is not common to them all."""
+
+    owner = "us"
+
+    class Image(BaseModel, extra="forbid"):
+        prompt: str
+        model: str
+        size: str
+        seed: int
+        n: int = 1
+        response_format: str = "url"
+        num_inference_steps: int | None = None
+        guidance_scale: float | None = None
+        negative_prompt: str | None = None
+
+    class Video(Image):
+        num_frames: int
+        fps: int
+        input_reference: UploadFile | None = None
+
+    def image(self, app):
+        @app.post("/v1/images/generations")
+        def generate(asked: Plain.Image):
+            return {"data": self.encoded(asked.model_dump())}
+
+    def video(self, app):
+        @app.post("/v1/videos")
+        def create(asked: Annotated[Plain.Video, Form()]):
+            image = asked.input_reference and asked.input_reference.file.read()
+            return self.new_job(asked.model_dump() | {"input_reference": image}, ["completed"])
+
+        @app.post("/v1/videos/generations")
+        def generate(asked: Plain.Video):
+            return Response(self.draw(asked.model_dump()), media_type="video/mp4")
+
+        self.job_routes(app, too_early=404)
 
 
 class Faulty:

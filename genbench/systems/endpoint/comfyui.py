@@ -1,0 +1,234 @@
+"""ComfyUI's own API: what its server has, and the requests that make one output."""
+
+import asyncio
+import re
+import time
+import uuid
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from pydantic import BaseModel, Field, RootModel
+
+from genbench.errors import InputError
+from genbench.models.base import Request
+from genbench.records import Sample, Settings
+from genbench.systems.endpoint import dialects
+from genbench.systems.endpoint.client import Client, Failure
+from genbench.systems.endpoint.exchanges import ID_PATTERN, Leave, Made, max_reply_bytes, read_input_image
+from genbench.systems.endpoint.workflow import Workflow
+from genbench.tasks import TASKS
+
+DIALECT = "comfyui"
+REQUESTS_AT_ONCE = 2  # it runs one job at a time, and answers the polls of the others in the same process
+MAX_JSON_BYTES = 32 << 20  # a history repeats the workflow, and a loader lists every file that it could load
+# The fields of Generation that can be set in a workflow, by the names of their slots.
+SETTINGS = {name: name for name in ("width", "height", "frames", "fps", "steps", "guidance")} | {
+    "negative_prompt": "negative"
+}
+
+
+class _Device(BaseModel):
+    name: str
+    type: str
+
+
+class _Stats(BaseModel):
+    system: dict[str, Any]
+    devices: list[_Device] = Field(min_length=1)
+
+
+class _NodeClass(BaseModel):
+    input: dict[str, dict[str, Any]] = {}  # required, optional and hidden inputs, each by its name
+
+
+class _Queued(BaseModel):
+    prompt_id: str = Field(pattern=ID_PATTERN)
+
+
+class _File(BaseModel):
+    filename: str
+    subfolder: str = ""
+    type: str = "output"
+
+
+class _Saved(BaseModel):
+    images: list[_File] = []  # ComfyUI's own nodes list videos here too
+    gifs: list[_File] = []  # Video Helper Suite's, in any format
+    videos: list[_File] = []
+
+
+class _Event(BaseModel):
+    timestamp: float | None = None  # in milliseconds
+    nodes: list[str] = []
+    node_type: str = ""
+    exception_message: str = ""
+
+
+class _Status(BaseModel):
+    status_str: str
+    messages: list[tuple[str, _Event]]
+
+
+class _Entry(BaseModel):
+    status: _Status
+    outputs: dict[str, _Saved]
+
+
+_History = RootModel[dict[str, _Entry]]
+
+
+class _Uploaded(BaseModel):
+    name: str
+
+
+def workflow_of(settings: Settings) -> Workflow:
+    return Workflow(settings.workflow or {}, settings.nodes, TASKS[settings.workload].media_type == "video")
+
+
+def values(settings: Settings, sample: Sample) -> dict[str, Any]:
+    """The settings of one sample that go into the workflow, by the names of their slots."""
+    run = settings.generation.model_dump() | {"seed": settings.seed}
+    row = run | sample.model_dump(exclude_none=True)
+    slots = SETTINGS | {"seed": "seed", "text": "prompt"}
+    return {slot: row[name] for name, slot in slots.items() if row.get(name) is not None}
+
+
+def check_sendable(settings: Settings, samples: Sequence[Sample]) -> None:
+    """Raise InputError for an input or a setting that the workflow has no clear place for."""
+    dialects.refuse_others(settings, SETTINGS)
+    workflow, task = workflow_of(settings), TASKS[settings.workload]
+    # With no place for it, a size, a frame count or a rate only says what the outputs must have.
+    wanted = {
+        slot
+        for name, slot in SETTINGS.items()
+        if getattr(settings.generation, name) not in (None, workflow.setting(slot))
+        and name not in task.required
+    }
+    for name, slot in (SETTINGS | {"seed": "seed", "image": "image"}).items():
+        if any(getattr(sample, name, None) is not None for sample in samples):
+            wanted.add(slot)
+    for slot in sorted(wanted):
+        workflow.check_settable(slot)
+
+
+async def describe(client: Client, settings: Settings) -> tuple[dict[str, str], dict[str, Any]]:
+    """Return what the server says of itself, and its hardware in the form of --system."""
+    try:
+        stats = (await client.request("GET", "system_stats")).parse(_Stats)
+    except Failure as failure:
+        if failure.status == 404:
+            raise InputError(
+                f"{client.base} is not ComfyUI: it has no /system_stats. Check the address."
+            ) from None
+        raise
+    await _check_nodes(client, workflow := workflow_of(settings))
+    version, torch = (
+        client.quote(stats.system.get(f"{name}_version", "")) for name in ("comfyui", "pytorch")
+    )
+    # Such as "cuda:0 NVIDIA GeForce RTX 4090 : cudaMallocAsync".
+    names = [
+        client.quote(re.sub(r"^\w+:\d+ | : .*", "", one.name)) for one in stats.devices if one.type != "cpu"
+    ]
+    count = names.count(names[0]) if names else 0
+    hardware = f"{count} x {names[0]}" if names else "a CPU"
+    system: dict[str, Any] = {
+        "system_name": f"ComfyUI on {hardware}",
+        "framework": f"ComfyUI {version}, torch {torch}",
+    }
+    if names:
+        system |= {"accelerator_model_name": names[0], "accelerators_per_node": count}
+    if isinstance(memory := stats.system.get("ram_total"), int):
+        system["host_memory_capacity"] = f"{memory / 1e9:.0f} GB"
+    description = {
+        "dialect": DIALECT,
+        "version": version,
+        "torch": torch,
+        "device": hardware,
+        "workflow sha256": workflow.sha256()[:12],
+        "polling": f"{settings.poll_s:g} s",
+    }
+    return description, system
+
+
+async def _check_nodes(client: Client, workflow: Workflow) -> None:
+    """Raise InputError if the server lacks one of the workflow's node classes, or a file that a loader names."""
+    classes: dict[str, _NodeClass] = {}
+    for key, node in workflow.graph.items():
+        if (name := node["class_type"]) not in classes:
+            reply = await client.request("GET", f"object_info/{quote(name, safe='')}", MAX_JSON_BYTES)
+            classes |= reply.parse(RootModel[dict[str, _NodeClass]]).root
+        if name not in classes:
+            raise InputError(f"The server has no node class {name!r}, which node {key} is. Install it there.")
+        for field, kind in classes[name].input.get("required", {}).items():
+            value, choices = node["inputs"].get(field), kind[0] if isinstance(kind, list) and kind else None
+            if (
+                field.endswith("_name")
+                and isinstance(value, str)
+                and isinstance(choices, list)
+                and value not in choices
+            ):
+                raise InputError(
+                    f"The server has no {field} {value!r}, which node {key} needs. It has: "
+                    f"{client.quote(', '.join(map(str, choices))) or 'none'}."
+                )
+
+
+class ComfyExchanges:
+    def __init__(self, client: Client, settings: Settings) -> None:
+        self.client, self.settings, self.workflow = client, settings, workflow_of(settings)
+        self.must_run = self.workflow.must_run()
+        self.client_id = uuid.uuid4().hex  # without one, the history may lack outputs
+
+    async def make(self, request: Request, leave: Leave) -> Made:
+        sample = request.sample
+        chosen = values(self.settings, sample)
+        if sample.image:
+            name = f"genbench-{sample.sha256[-1][:16]}{Path(sample.image).suffix.lower()}"
+            files = {"image": (name, await read_input_image(sample.image))}
+            chosen["image"] = (
+                (await self.client.request("POST", "upload/image", files=files)).parse(_Uploaded).name
+            )
+        body = {"prompt": self.workflow.filled(chosen, uuid.uuid4().hex), "client_id": self.client_id}
+        job = (await self.client.request("POST", "prompt", json=body)).parse(_Queued).prompt_id
+        try:
+            entry = await self._ended(job)
+        except (asyncio.CancelledError, Failure):
+            leave(partial(self.client.request, "POST", "queue", json={"delete": [job]}))
+            raise
+        events = dict(entry.status.messages)
+        file = self._output(entry, events)
+        limit = max_reply_bytes(self.settings, sample)
+        reply = await self.client.request("GET", "view", limit, params=file.model_dump())
+        began, ended = (events.get(f"execution_{name}", _Event()).timestamp for name in ("start", "success"))
+        return Made(
+            reply.body, {"inference": (ended - began) / 1000} if began and ended and ended >= began else {}
+        )
+
+    async def _ended(self, job: str) -> _Entry:
+        while True:
+            asked = time.perf_counter()
+            reply = await self.client.request("GET", f"history/{job}", MAX_JSON_BYTES)
+            if entry := reply.parse(_History).root.get(job):
+                return entry
+            await asyncio.sleep(asked + self.settings.poll_s - time.perf_counter())
+
+    def _output(self, entry: _Entry, events: dict[str, _Event]) -> _File:
+        """The one file of a job that really ran, or Failure."""
+        if entry.status.status_str != "success":
+            error = events.get("execution_error")
+            why = f"{error.node_type}: {error.exception_message}" if error else "it was interrupted"
+            raise Failure(f"did not finish the workflow ({self.client.quote(why)})")
+        if cached := self.must_run.intersection(events.get("execution_cached", _Event()).nodes):
+            raise Failure(
+                f"took node {', '.join(sorted(cached))} from its cache, which is not work. "
+                "Start ComfyUI with --cache-classic, or else with --cache-none"
+            )
+        saved = entry.outputs.get(self.workflow.output, _Saved())
+        if len(files := saved.gifs or saved.videos or saved.images) != 1:
+            raise Failure(
+                f"saved {len(files)} files at node {self.workflow.output}, and a sample must make one"
+            )
+        return files[0]
