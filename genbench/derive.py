@@ -185,6 +185,11 @@ def _loadgen_figures(run: Run, log: dict[str, Any]) -> tuple[float, Latency]:
     return log[rates[scenario]], latency
 
 
+def _useful_tokens(line: Finished) -> float | None:
+    """A loop's share is one of characters, and its tokens may be shorter than the others, so it is taken off twice."""
+    return line.tokens and line.tokens * max(0, 1 - 2 * line.loop)
+
+
 def _performance(folder: RunFolder, history: History, timed: Sequence[Finished], done: bool) -> Performance:
     timing = history.timings[-1]
     log = loadgen_log.read(folder.logs("performance")) if done else {}
@@ -203,8 +208,7 @@ def _performance(folder: RunFolder, history: History, timed: Sequence[Finished],
         samples=len(timed),
         duration_s=max((line.issued_s or 0) + (line.latency_s or 0) for line in timed),
         samples_per_s=rate,
-        tokens_per_s=logged_tokens
-        or per_second([line.tokens and line.tokens * (1 - line.loop) for line in timed]),
+        tokens_per_s=logged_tokens or per_second([_useful_tokens(line) for line in timed]),
         audio_s_per_s=per_second([folder.samples[line.index].seconds for line in timed]),
         latency_s=latency,
         stages_s=stages or None,
@@ -321,9 +325,10 @@ def _warnings(
         text for attempt in history.attempts if attempt.startup for text in attempt.startup.warnings
     ]
     found += [
-        f"The verdict on {check.score} is within noise of flipping: its 95% interval reaches across the limit."
+        f"The verdict on {metrics.find(check.score).label} is within noise of flipping: "
+        "its interval reaches across the limit."
         for check in checks
-        if check.within_noise and check.status != "undecided"
+        if check.score and check.within_noise and check.status != "undecided"
     ]
     if run.traffic.scenario == "single-stream" and len(timed) >= DRIFT_SAMPLES:
         # A transcript's time follows its length, so only clips of like length are compared.

@@ -103,5 +103,8 @@ def conclude(
     except OSError as error:
         log.warning("Cannot write the summary: %s. Mend that, then run `genbench resume --summary`.", error)
         stop_code = stop_code or 3
-    not_passed = 4 if options.require_pass and result.verdict == "ungated" else None
-    return Ended(folder, result, stop_code or not_passed or EXIT_CODES[result.verdict])
+    return Ended(folder, result, stop_code or exit_code(result, options.require_pass))
+
+
+def exit_code(result: Result, require_pass: bool) -> int:
+    return 4 if require_pass and result.verdict == "ungated" else EXIT_CODES[result.verdict]

@@ -7,11 +7,24 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from cyclopts import App, CycloptsError, Parameter
 
 from genbench import __version__
-from genbench.cli import comparing, console, doctor, estimating, evidence, fetching, running, scoring, serving
+from genbench.cli import (
+    children,
+    comparing,
+    console,
+    doctor,
+    estimating,
+    evidence,
+    fetching,
+    running,
+    scoring,
+    serving,
+    suite,
+)
 from genbench.errors import GenbenchError, InputError, Interrupted
 
 log = logging.getLogger(__name__)
@@ -28,6 +41,7 @@ COMMANDS: tuple[Callable[..., int], ...] = (
     running.video,
     running.image,
     running.speech,
+    suite.suite,
     running.resume,
     scoring.score,
     *comparing.COMMANDS,
@@ -59,6 +73,7 @@ def _explained(command: Callable[[], int | None], arguments: Sequence[str]) -> i
         return command() or 0
     except CycloptsError as error:
         log.error("%s See `genbench %s--help`.", str(error).strip(), _command(arguments))
+        _replace_summary(arguments, str(error).strip())
         return 2
     except (GenbenchError, Interrupted) as error:
         log.error("%s", error)
@@ -75,11 +90,22 @@ def _explained(command: Callable[[], int | None], arguments: Sequence[str]) -> i
         return 3  # not Python's 1, which means a failed gate
 
 
+def _replace_summary(arguments: Sequence[str], reason: str) -> None:
+    """A command line that cannot be read must not leave an earlier run's --summary looking current."""
+    words = [word for argument in arguments for word in argument.split("=", 1)]
+    if "--summary" in words[:-1] and (path := Path(words[words.index("--summary") + 1])).is_file():
+        from genbench.report import summaries
+
+        with suppress(GenbenchError), summaries.expected(path):
+            raise InputError(reason)
+
+
 def _command(arguments: Sequence[str]) -> str:
     return f"{arguments[0]} " if arguments and arguments[0] in app else ""
 
 
 def main() -> None:
+    children.end_with_parent()
     code = invoke(sys.argv[1:])
     if code > 1 and threading.active_count() > 1:
         # A thread may be inside a kernel or LoadGen, where Python's own shutdown would hang or crash.

@@ -113,17 +113,16 @@ def verify(run: Path, /, *, json: Json = False) -> int:
     Parameters
     ----------
     run
-        Its folder. Nothing in it is changed or executed.
+        Its folder, or a suite's. Nothing in it is changed or executed.
     """
+    from genbench import suites
     from genbench.report import verify
 
-    found, grid = verify.verify(run), _grid()
+    found, grid = (verify.verify_suite if suites.is_suite(run) else verify.verify)(run), _grid()
     for mismatch in found.mismatches:
         grid.add_row(plain("MISMATCH", BAD), plain(mismatch))
     if not found.mismatches:
-        grid.add_row(
-            plain("VERIFIED", GOOD), plain(f"Everything matches. The run's verdict is {found.verdict}.")
-        )
+        grid.add_row(plain("VERIFIED", GOOD), plain(f"Everything matches. The verdict is {found.verdict}."))
     if found.checked:
         grid.add_row(plain("In order"), plain(", ".join(found.checked)))
     _show(grid, found.model_dump() if json else None)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from genbench import options
-from genbench.cli import console
+from genbench.cli import console, suite
 from genbench.cli.arguments import Given, Json, with_options
 from genbench.names import TaskName
 
@@ -35,16 +35,18 @@ def speech(*, given: Given, json: Json = False) -> int:
 
 @with_options("resume")
 def resume(run: Path, /, *, given: Given, json: Json = False) -> int:
-    """Finish an interrupted run. If its engine is your own, give --engine again.
+    """Finish an interrupted run or suite. If its engine is your own, give --engine again.
 
     Parameters
     ----------
     run
         Its folder.
     """
-    from genbench import execution
+    from genbench import execution, suites
     from genbench.store import RunFolder
 
+    if suites.is_suite(run):
+        return suite.resume(run, options.parse(given, command="resume"), json)
     with summary_expected(given):
         return show(lambda: execution.resume(RunFolder(run), options.parse(given, command="resume")), json)
 

@@ -18,9 +18,14 @@ STYLES = {"pass": "bold green", "ungated": "bold yellow", "fail": "bold red", "i
 UNUSABLE = {"fail": ", rejected", "incomplete": ", incomplete"}
 
 
+def heading(result: Result) -> Text:
+    """The verdict, and the one figure that matters."""
+    verdict = plain(explanation.heading(result).upper(), STYLES[result.verdict])
+    return verdict + plain(f"  {explanation.headline(result)}".rstrip(), "bold")
+
+
 def show(folder: RunFolder, result: Result, screen: Console) -> None:
-    heading = plain(f"\n{explanation.heading(result).upper()}", STYLES[result.verdict])
-    screen.print(heading + plain(f"  {explanation.headline(result)}".rstrip(), "bold"))
+    screen.print(plain("\n") + heading(result))
     screen.print(plain("\n".join(result.reasons) + "\n"))
     grid = Table.grid(padding=(0, 2))
     grid.add_column(no_wrap=True, style="bold")

@@ -6,30 +6,24 @@ Each point is an ordinary run in a process of its own, so that none inherits ano
 import json as json_format
 import logging
 import shlex
-import signal
-import subprocess
-import sys
-import time
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
 from genbench import derive, machine, options
-from genbench.cli import comparison_table, console
+from genbench.cli import children, comparison_table, console
 from genbench.cli.arguments import Given
 from genbench.errors import InputError, Interrupted
 from genbench.names import BUILT_IN_ENGINES, TaskName
 from genbench.records import Profile
 from genbench.report import compare_page, comparison, pages, sources, summaries
 from genbench.result import Result
-from genbench.run import fit, grid, resolve
+from genbench.run import grid, model_choice, resolve
 from genbench.stopping import stoppable
 from genbench.store import RunFolder, new_path
 
 log = logging.getLogger(__name__)
 
-PROGRAM = [sys.executable, "-m", "genbench"]
-STOP_WAIT_S = 30
 NOT_IN_A_BASELINE = (
     "dtype",
     "steps",
@@ -50,10 +44,10 @@ def sweep(task: TaskName, given: Given, json: bool) -> int:
     here, profiles = machine.describe(), {}
     for label, (_, typed) in points.items():
         resolve.check_options(task, point := options.parse(typed, task))
-        profiles[label] = fit.choose_profile(
-            task, point.profile, here, machine.choose_device(point.device, here)
+        profiles[label] = model_choice.choose_profile(
+            task, point, here, machine.choose_device(point.device, here)
         )
-        if point.profile == "auto":
+        if point.profile == "auto" and not point.model:
             typed["profile"] = profiles[label].name
     root = chosen.output or new_path(f"{task}-{next(iter(profiles.values())).name}-sweep")
     if (root / "run.json").exists():
@@ -128,22 +122,8 @@ def _run(task: TaskName, given: Given, path: Path) -> Result | None:
             return result
         again = {name: given[name] for name in options.accepted("resume") if name in given}
         command = ["resume", str(path), *options.as_flags(again)]
-    _launch([*command, "--json"])
+    children.launch([*command, "--json"])
     return derive.result(RunFolder(path)) if (path / "run.json").exists() else None
-
-
-def _launch(command: list[str]) -> None:
-    with subprocess.Popen([*PROGRAM, *command], stdout=subprocess.DEVNULL) as process:
-        try:
-            while process.poll() is None:
-                time.sleep(0.1)
-        except BaseException:
-            process.send_signal(signal.SIGTERM)
-            try:
-                process.wait(STOP_WAIT_S)
-            finally:
-                process.kill()
-            raise
 
 
 def _settings(command: str) -> set[str]:

@@ -1,14 +1,14 @@
-"""MLPerf's CLIP score: the mean of 100 x the cosine between an image and its caption, not clamped."""
+"""MLPerf's CLIP score: the mean of 100 x the cosine between an image and its caption, not clamped.
+
+torch is imported only to measure, so that `verify` can summarise without it.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from genbench import media
 from genbench.errors import BrokenOutput, InputError
-from genbench.metrics import clip_model, image_batches, scoring_models
 from genbench.records import AssetRecord, Generation, Judging, Measurement, Sample, Tally
 
 
@@ -16,20 +16,24 @@ from genbench.records import AssetRecord, Generation, Judging, Measurement, Samp
 class ClipChecker:
     judges: str = "mlperf"
 
-    def __post_init__(self) -> None:
-        scoring_models.choose(clip_model.SPECS, self.judges)
-
     @property
     def identity(self) -> dict[str, str]:
         return {"judges": self.judges}
 
     def prepare(self, samples: Sequence[Sample]) -> dict[str, AssetRecord]:
+        from genbench.metrics import clip_model, scoring_models
+
+        scoring_models.choose(clip_model.SPECS, self.judges)
         _captions(samples)
         return clip_model.prepare(self.judges)
 
     def measure(
         self, outputs: Sequence[tuple[Sample, Path]], device: str
     ) -> Iterator[tuple[int, Measurement | BrokenOutput]]:
+        import torch
+
+        from genbench.metrics import clip_model, image_batches
+
         if not outputs:
             return
         clip = clip_model.Clip(self.judges, device)

@@ -29,11 +29,18 @@ NOT_SCORED = re.compile(
 FILLERS = re.compile(
     r"h*m+|mhm|u+[hm]+|huh|a+h+|eh|erm?"
 )  # more than the six that Whisper's normaliser drops
+AUTO = "auto"
+# For AUTO: a pattern that shows how a reference must be scored, with a language that is scored in that way.
+SIGNS = {
+    "[\u3040-\u30ff\u0e00-\u0eff\u0f00-\u109f\u1780-\u17ff]": "ja",  # scripts without spaces, other than Chinese
+    "[\u3400-\u9fff]": "zh",
+    r"(?i)\b(the|and|you|that|with|this|have|his|she|they|were|are|our|your|not|from|would|there|which|it's)\b": "en",
+}
 SUBTITLE_SUFFIXES = (".srt", ".vtt")
 
 
 class WerChecker:
-    """`language` is one of Whisper's codes. `own_transcripts` is for every set but MLPerf's."""
+    """`language` is one of Whisper's codes, or AUTO. `own_transcripts` is for every set but MLPerf's."""
 
     def __init__(self, language: str = "en", own_transcripts: bool = False) -> None:
         self.own_transcripts = own_transcripts
@@ -54,7 +61,7 @@ class WerChecker:
     def prepare(self, samples: Sequence[Sample]) -> dict[str, AssetRecord]:
         from whisper.tokenizer import LANGUAGES, TO_LANGUAGE_CODE
 
-        if self.language not in LANGUAGES:
+        if self.language not in (*LANGUAGES, AUTO):
             code = TO_LANGUAGE_CODE.get(self.language)
             remedy = f"Use {code}" if code else f"Use one of {', '.join(sorted(LANGUAGES))}"
             raise InputError(f"{self.language!r} is not one of Whisper's language codes. {remedy}.")
@@ -91,6 +98,10 @@ class WerChecker:
 
     def compare(self, reference: str | None, hypothesis: str) -> Measurement:
         """Count errors and reference words. With no reference there is nothing to get wrong."""
+        if self.language == AUTO:
+            return WerChecker(_scored_as(reference or ""), self.own_transcripts).compare(
+                reference, hypothesis
+            )
         said, heard = self.words(reference or ""), self.words(hypothesis)
         pair = forgive_compounds(said, heard) if self.language == "en" else (said, heard)
         return {
@@ -102,6 +113,8 @@ class WerChecker:
 
     def expects_words(self, reference: str | None) -> bool:
         """Return whether a blank output is a fault. It is not for a reference of fillers and tags alone."""
+        if self.language == AUTO:
+            return WerChecker(_scored_as(reference or ""), self.own_transcripts).expects_words(reference)
         try:
             words = self._own_words(reference or "")
         except BrokenOutput:
@@ -132,6 +145,11 @@ class WerChecker:
         if reference is None:
             return False
         return not (self.own_transcripts and NOT_SCORED.search(reference) and not self.words(reference))
+
+
+def _scored_as(reference: str) -> str:
+    """A language whose normaliser suits the reference. Most languages share the basic one, which German stands for."""
+    return next((language for pattern, language in SIGNS.items() if re.search(pattern, reference)), "de")
 
 
 def read_transcript(path: Path) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from genbench import derive, loadgen_log, metrics, progress, tasks
+from genbench import derive, loadgen_log, metrics, progress, suites, tasks
 from genbench.assets import digest
 from genbench.errors import BrokenOutput, GenbenchError, InputError
 from genbench.measurements import Measurements
@@ -75,6 +75,24 @@ def verify(path: Path) -> Verification:
         checked += [name] * (not found and (path / subject).exists())
     verdict = None if mismatches else derive.result(folder).verdict
     return Verification(verdict=verdict, checked=checked, mismatches=list(dict.fromkeys(mismatches)))
+
+
+def verify_suite(path: Path) -> Verification:
+    """Verify each workload. The verdict is the worst of theirs."""
+    if strange := next(_not_plain(path), None):
+        return Verification(
+            verdict=None, checked=[], mismatches=[f"{strange} is not a plain file or folder."]
+        )
+    missing = Verification(verdict=None, checked=[], mismatches=["its run folder is missing."])
+    each = {
+        one.name: verify(path / one.name) if (path / one.name / "run.json").exists() else missing
+        for one in suites.read_suite(path).workloads
+    }
+    mismatches = [f"{name}: {text}" for name, one in each.items() for text in one.mismatches]
+    verdicts = {one.verdict for one in each.values()}
+    worst = next((verdict for verdict in ("incomplete", "fail", "ungated") if verdict in verdicts), "pass")
+    checked = [name for name, one in each.items() if not one.mismatches]
+    return Verification(verdict=None if mismatches else worst, checked=checked, mismatches=mismatches)
 
 
 def _not_plain(root: Path) -> Iterator[str]:

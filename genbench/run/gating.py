@@ -1,6 +1,7 @@
 """Plans a run's gate: its limits, and whether anything could give it a pass."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 from genbench import gate, metrics, quality, quantities
@@ -40,6 +41,8 @@ def judging(profile: Profile, options: Options, inputs: Inputs, samples: Sequenc
 
 def with_alignment(chosen: Judging, profile: Profile) -> Judging:
     """Add alignment where there are prompts, and a scoring model that can read them."""
+    if chosen.alignment_model and (folder := Path(chosen.alignment_model).expanduser()).is_dir():
+        chosen = chosen.model_copy(update={"alignment_model": str(folder.resolve())})
     able = chosen.alignment_model or chosen.judges == "mlperf"
     if TASKS[profile.workload].takes_audio or not able or "alignment" in chosen.metrics:
         return chosen

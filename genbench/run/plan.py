@@ -40,7 +40,9 @@ def new_folder(options: Options, name: str) -> Path:
     return path
 
 
-def make(name: TaskName, options: Options, command: str, code: UserCode | None = None) -> Plan:
+def make(
+    name: TaskName, options: Options, command: str, code: UserCode | None = None, announce: bool = True
+) -> Plan:
     """`code` is the engine where it was given as a function, and not by its name."""
     resolve.check_options(name, options)
     code, here = code or model_choice.user_code(options), machine.describe()
@@ -49,6 +51,10 @@ def make(name: TaskName, options: Options, command: str, code: UserCode | None =
     path = new_folder(options, f"{name}-{profile.name}")
     traffic, wanted = resolve.traffic(profile, options), resolve.settings(profile, options, device)
     limits = gating.limits(profile, options)
+    if not (options.endpoint or options.model or options.prompts or options.dataset):
+        model_choice.choose(
+            wanted, profile, options, here, code
+        )  # it may not fit, and the inputs may be a download
     given, inputs = selection.load(tasks.create(wanted), profile, options, wanted.seed)
     wanted, judging = (
         resolve.for_inputs(wanted, inputs, options),
@@ -112,7 +118,10 @@ def make(name: TaskName, options: Options, command: str, code: UserCode | None =
     )
     if options.require_pass and (reason := gating.why_no_pass(run)):
         raise InputError(f"--require-pass was given, but this run could not pass. {reason}")
-    _announce(run, path)
+    if not settings.endpoint:
+        family.check_samples(samples)
+    if announce:
+        _announce(run, path)
     _check_room(family, profile, here, samples, timed, path)
     return Plan(_fetched(run, family, checkers), family, path)
 

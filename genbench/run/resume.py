@@ -1,5 +1,6 @@
 """Taking up a run again, but only as the same experiment."""
 
+import hashlib
 from collections.abc import Mapping
 
 from genbench import derive, machine
@@ -32,12 +33,8 @@ def prepare(folder: RunFolder, code: UserCode | None = None, verb: str = "resume
         changes += _server_changes(folder)
     if not changes:
         records = family.prepare() if local else {}
-        if any(sample.audio for sample in run.samples) and not run.imported:  # prompts are in the run itself
-            found = selection.read(family.task, run.inputs.source, run.inputs.pack)
-            if selection.describe(found, run.inputs.source, run.inputs.pack).digest != run.inputs.digest:
-                changes.append(f"the audio or transcripts of {run.inputs.source} are not the same")
-            else:
-                folder.samples = {index: found.samples[index] for index in folder.samples}
+        if any(sample.files for sample in run.samples) and not run.imported:  # prompts are in the run itself
+            changes += _input_changes(folder, family)
         if run.scored and not run.score_later:
             for checker in family.task.checkers(run.judging):
                 records |= checker.prepare([folder.samples[index] for index in run.scored])
@@ -53,6 +50,20 @@ def prepare(folder: RunFolder, code: UserCode | None = None, verb: str = "resume
     lacking = len(folder.samples) - len(folder.kept())
     fit.check_disks([(folder.path, lacking * family.task.output_bytes(), "move the run folder")])
     return family
+
+
+def _input_changes(folder: RunFolder, family: Family) -> list[str]:
+    """Read the inputs again. If they are the same, point the samples at where their files are now."""
+    inputs = folder.run.inputs
+    given = selection.read(family.task, inputs.source, inputs.pack)
+    digest = selection.describe(given, inputs.source, inputs.pack).digest
+    if inputs.digest not in (digest, hashlib.sha256(f"{digest} x {inputs.repeats}".encode()).hexdigest()):
+        kinds = "audio or transcripts" if family.task.takes_audio else "images or prompts"
+        return [f"the {kinds} of {inputs.source} are not the same"]
+    for index, sample in folder.samples.items():
+        files = given.samples[index // inputs.repeats].model_dump(include={"audio", "image", "sha256"})
+        folder.samples[index] = sample.model_copy(update=files)
+    return []
 
 
 def _needs_server(folder: RunFolder) -> bool:

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 from genbench import cli, options
-from genbench.cli import sweeping
+from genbench.cli import children
 from genbench.errors import InputError
 from genbench.report import rows
 from genbench.run import grid
@@ -92,7 +92,7 @@ def sweep(double, monkeypatch, tmp_path, capsys):
             cli.invoke(command)
             print(earlier + capsys.readouterr().err, file=sys.stderr)
 
-        monkeypatch.setattr(sweeping, "_launch", launch)
+        monkeypatch.setattr(children, "launch", launch)
         started.clear()
         return double("video", "--prompts", "prompts.txt", "--output", "grid", "--json", *arguments)
 
@@ -195,7 +195,7 @@ def test_a_signal_reaches_the_running_point(genbench, monkeypatch, tmp_path):
         "signal.signal(signal.SIGTERM, lambda *_: sys.exit(pathlib.Path('told').touch()))\n"
         f"os.kill(os.getppid(), {signal.SIGTERM.value}); time.sleep(60)"
     )
-    monkeypatch.setattr(sweeping, "PROGRAM", [sys.executable, "-c", point])
+    monkeypatch.setattr(children, "PROGRAM", [sys.executable, "-c", point])
     ended = genbench("video", "--profile", "mini", "--sweep", "steps=20,10")
     assert (ended.code, (tmp_path / "told").exists()) == (143, True)
     assert "To go on, run the same command" in ended.said

@@ -29,7 +29,6 @@ ATTRIBUTES = {
     ),
     "processor": ("_attention_backend", "_parallel_config"),
 }
-NOT_YET_MOVED = ("metrics", "run/estimate")
 
 
 def imported_names(source):
@@ -60,8 +59,7 @@ def private_uses(source):
 
 
 def test_nothing_outside_kernels_uses_a_private_api():
-    exempt = [PACKAGE / folder for folder in ("kernels", *NOT_YET_MOVED)]
-    paths = [path for path in PACKAGE.rglob("*.py") if not any(map(path.is_relative_to, exempt))]
+    paths = [path for path in PACKAGE.rglob("*.py") if not path.is_relative_to(PACKAGE / "kernels")]
     assert len(paths) > 100
     assert {path: uses for path in paths if (uses := private_uses(path.read_text("utf-8")))} == {}
 

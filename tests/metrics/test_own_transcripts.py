@@ -87,3 +87,16 @@ def test_which_references_expect_words(checker):
     assert [text for text in silent if checker.expects_words(text)] == []
     assert all(map(checker.expects_words, ["no", "um, yes", "[laughter] me", "am", "9" * 5000]))
     assert WerChecker("de").expects_words("er")
+
+
+@pytest.mark.parametrize(
+    ("reference", "output", "counts"),
+    [
+        ("the twenty five dollars", "The $25.", (0, 2)),
+        ("Das Mädchen läuft", "das mädchen lauft", (1, 3)),
+        ("今天天氣很好", "今天天气很坏", (1, 6)),
+    ],
+)
+def test_with_language_auto_each_reference_picks_its_normaliser(reference, output, counts):
+    measurement = WerChecker("auto", own_transcripts=True).compare(reference, output)
+    assert (measurement["errors"], measurement["words"]) == counts

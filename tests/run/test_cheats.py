@@ -189,9 +189,9 @@ def test_a_loop_is_named_and_adds_no_tokens(double, team, monkeypatch):
     monkeypatch.setattr(doubles.Engine, "output", looping)
     figures.append(double(*arguments).result)
     honest, looped = (
-        one["performance"]["tokens_per_s"] / one["performance"]["samples_per_s"] for one in figures
+        (one["performance"]["tokens_per_s"] or 0) / one["performance"]["samples_per_s"] for one in figures
     )
-    assert looped < 2 * honest
+    assert looped < honest
     assert [len(one["looped"]) for one in figures] == [0, 4] == [len(one["cut_off"]) for one in figures]
     assert sum("Transcripts that" in warning for warning in figures[1]["warnings"]) == 2
 

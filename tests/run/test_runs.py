@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import pytest
 
-from genbench import derive, media, profiles
+from genbench import derive, media, metrics, profiles
 from genbench.errors import InputError
 from genbench.store import RunFolder
 from tests.inputs import sounds
@@ -89,7 +89,7 @@ def test_a_blank_transcript_is_broken(double):
 def test_video_prints_six_dimensions_and_says_what_they_are_worth(double):
     run = double("video", "--samples", 12)
     scores = run.result["accuracy"]["scores"]
-    assert len(scores) == 7 and all(name in run.out for name in scores)
+    assert len(scores) == 7 and all(metrics.find(name).label in run.out for name in scores)
     assert scores["vbench"] == pytest.approx(100 * (sum(scores.values()) - scores["vbench"]) / 6)
     assert run.result["accuracy"]["intervals"].keys() == scores.keys()
     assert "say nothing about quality" in run.said

@@ -1,0 +1,195 @@
+"""genbench suite. Its workloads run in this process, except in the test of kills."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from genbench import cli, suites
+from genbench.cli import children
+from genbench.errors import InputError
+from genbench.run import sharing
+from genbench.run.sharing import Cost
+from genbench.suites import Workload
+from tests import engines, processes
+
+PLAN = """
+[[workload]]
+name = "stills"
+task = "image"
+profile = "mini"
+model = "ours"
+engine = "first.py:load"
+prompts = "shots.txt"
+daily_volume = 400
+latency_bound = "10m"
+
+[[workload]]
+task = "image"
+profile = "mini"
+model = "ours"
+engine = "second.py:load"
+prompts = "shots.txt"
+"""
+
+
+@pytest.fixture
+def team(tmp_path, monkeypatch):
+    """The plan lies in a folder of its own, away from the working directory."""
+    (home := tmp_path / "team").mkdir()
+    (home / "shots.txt").write_text("a fox\na kite\na tram\n")
+    engines.write(
+        home, "assert not os.path.exists('crash')\nif os.path.exists('break'): outputs = []", "first"
+    )
+    engines.write(home, "time.sleep(float(os.environ.get('SLEEP', 0)))", "second")
+    (home / "team.toml").write_text(PLAN)
+    monkeypatch.setattr(children, "launch", lambda arguments: cli.invoke([*arguments]))
+    return home / "team.toml"
+
+
+def verdicts(root):
+    return [json.loads((root / name / "result.json").read_text())["verdict"] for name in ("stills", "image")]
+
+
+def test_a_suite_gates_another_and_one_failure_stops_nothing(genbench, team, tmp_path):
+    assert genbench("suite", team, "--output", "a", "--require-pass").code == 4
+    assert (tmp_path / "a" / "plan.toml").read_text() == PLAN
+    assert suites.read_suite(tmp_path / "a").workloads[0].latency_bound_s == 600
+    (tmp_path / "break").touch()
+    ended = genbench("suite", team, "--output", "b", "--baseline", "a", "--summary", "s.xml")
+    assert (ended.code, verdicts(tmp_path / "b")) == (1, ["fail", "pass"])
+    assert "<failure" in (tmp_path / "s.xml").read_text()
+    assert genbench("verify", "b").code == 0
+    shutil.rmtree(tmp_path / "b" / "image" / "outputs")
+    broken = genbench("verify", "b")
+    assert (broken.code, "image: outputs/" in broken.said) == (1, True)
+
+
+def test_a_suites_folder_runs_no_code_but_the_same_command_goes_on(genbench, team, tmp_path):
+    (tmp_path / "crash").touch()
+    assert genbench("suite", team, "--output", "a").code == 3
+    (tmp_path / "crash").unlink()
+    assert (genbench("resume", "a").code, verdicts(tmp_path / "a")) == (2, ["incomplete", "ungated"])
+    assert (genbench("suite", team, "--output", "a").code, verdicts(tmp_path / "a")) == (0, ["ungated"] * 2)
+    team.write_text(PLAN + "samples = 2")
+    assert genbench("suite", team, "--output", "a").code == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("smaples = 3", "smaples"),
+        ("steps = 0", "more than 0"),
+        ('daily_volume = "1,200"', "bare number"),
+        ('name = "../up"', "cannot name a folder"),
+        ('name = "Stills"', "Two workloads"),
+        ('dataset = "calls"', "does not apply"),
+        ('output = "x"', "no option of a single workload"),
+        ("samples = ", "TOML"),
+    ],
+)
+def test_a_mistake_in_the_last_entry_exits_2_with_its_line(genbench, team, tmp_path, line, words):
+    team.write_text(PLAN + line + "\n")
+    ended = genbench("suite", team, "--output", "a")
+    assert (ended.code, words in ended.said, "line 18" in ended.said) == (2, True, True)
+    assert not (tmp_path / "a").exists()
+
+
+def test_a_missing_file_in_the_last_entry_stops_the_first_from_running(genbench, team, tmp_path):
+    team.write_text(PLAN[: PLAN.rindex("prompts")] + 'prompts = "absent.txt"')
+    ended = genbench("suite", team, "--output", "a")
+    assert (ended.code, "line 17" in ended.said, (tmp_path / "a").exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_plan_as_windows_saves_it(team, encoding):
+    clean = [entry.workload for entry in suites.read_plan(team)]
+    team.write_bytes(PLAN.replace("\n", "\r\n").encode(encoding))
+    assert [entry.workload for entry in suites.read_plan(team)] == clean
+
+
+def test_an_empty_plan(team):
+    team.write_text("[workload]\ntask = 'image'")
+    with pytest.raises(InputError, match="no workload"):
+        suites.read_plan(team)
+
+
+@pytest.mark.parametrize(
+    ("own", "cards", "ranks", "chosen"),
+    [
+        ({}, 0, 1, {}),
+        ({}, 1, 1, {"scenario": "offline"}),
+        ({}, 8, 1, {"scenario": "offline", "workers": 8}),
+        ({"workers": 2, "scenario": "server"}, 8, 1, {}),
+        ({"endpoint": "http://localhost:1"}, 8, 1, {}),
+        ({"latency_bound": 9}, 8, 8, {"workers": 1, "ranks": 8, "scenario": "single-stream"}),
+        (
+            {"latency_bound": 9},
+            8,
+            2,
+            {"workers": 4, "ranks": 2, "scenario": "multi-stream", "samples_per_query": 4, "batch_size": 1},
+        ),
+    ],
+)
+def test_the_whole_machine_is_used(own, cards, ranks, chosen):
+    workload = Workload(name="w", task="video", options=own)
+    assert sharing.on_whole_machine(workload, cards, ranks).options == chosen | own
+
+
+def test_ranks_are_the_fewest_that_should_hold_the_limit():
+    assert [sharing.ranks_to_try(latency, 100, 8)[:1] for latency in (90, 150, 300, 9000)] == [
+        [],
+        [2],
+        [4],
+        [8],
+    ]
+
+
+def test_time_that_one_workload_does_not_need_goes_to_the_others():
+    costs = [Cost(100, 500, 500), Cost(100, 1, 1), Cost(100, 0.01, 1)]
+    counts = sharing.sample_counts(costs, [248, 5000, 100], 4 * 3600)
+    assert counts[1:] == [5000, 100] and 10 <= counts[0] < 14
+    assert (
+        sum(cost.fixed_s + count * cost.sample_s for cost, count in zip(costs, counts, strict=True))
+        < 4 * 3600
+    )
+
+
+def test_a_budget_cuts_the_samples_and_says_which_gates_that_leaves_undecided(
+    genbench, team, tmp_path, monkeypatch
+):
+    from genbench.cli import suite_plan
+
+    monkeypatch.setattr(suite_plan, "_trial", lambda *given: Cost(1, 60, 60))
+    team.write_text('[[workload]]\ntask = "speech"\nprofile = "mini"\nengine = "tests.engines:load"')
+    ended = genbench("suite", team, "--output", "a", "--time-limit", "20m")
+    result = json.loads((tmp_path / "a/speech/result.json").read_text())
+    assert (ended.code, result["verdict"]) == (0, "ungated")
+    assert 10 < result["performance"]["samples"] == result["accuracy"]["samples"] < 20
+    assert ended.err.index("will be left undecided") < ended.err.index("Workload 1 of 1")
+    assert "too short" in genbench("suite", team, "--output", "b", "--time-limit", "1m").said
+
+
+@pytest.mark.slow
+def test_a_kill_in_each_workload(team, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    command = [
+        sys.executable,
+        "-m",
+        "genbench",
+        "suite",
+        team,
+        "--output",
+        tmp_path / "a",
+        "--time-limit",
+        "1h",
+    ]
+    for name in ("stills", "image"):
+        with subprocess.Popen(command) as process:
+            processes.until((tmp_path / "a" / name / "samples.jsonl").exists, 600)
+            process.kill()
+    assert subprocess.run(command).returncode == 0
+    assert verdicts(tmp_path / "a") == ["ungated"] * 2
