@@ -218,7 +218,7 @@ def _performance(folder: RunFolder, history: History, timed: Sequence[Finished],
         energy=energy,
         joules_per_sample=energy.joules / len(timed) if energy else None,
         mean_watts=energy.joules / energy.seconds if energy else None,
-        gpus=telemetry and readings.summary(telemetry, None if resized else rate, clips),
+        gpus=readings.summary(telemetry, None if resized else rate, clips) if telemetry else None,
     )
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from genbench import machine
-from genbench.readings import Telemetry
+from genbench.readings import Card, Reading, Telemetry
 from genbench.records import Energy, Machine, Startup, Usage
 from genbench.systems.ranks.group import Peer
 from genbench.systems.ranks.link import Message
@@ -43,7 +43,8 @@ def _telemetry(peers: Sequence[Peer], usages: Sequence[Usage]) -> Telemetry | No
     if not any(one.telemetry for one in usages):
         return None
     each = [one.telemetry or Telemetry() for one in usages]
-    cards, series = [], {}
+    cards: list[Card] = []
+    series: dict[str, list[tuple[float, Reading]]] = {}
     for peer, telemetry in zip(peers, each, strict=True):
         prefix = f"node {peer.node} " if any(other.node for other in peers) else ""
         cards += [card.model_copy(update={"device": prefix + card.device}) for card in telemetry.cards]
