@@ -17,7 +17,9 @@ FAMILIES = {
     "sdxl": "genbench.models.sdxl.family:Sdxl",
     "diffusers": "genbench.models.diffusion.family:Diffusion",
     "whisper": "genbench.models.whisper.family:Whisper",
+    "transformers": "genbench.models.asr.family:Transformers",
 }
+ENGINE_FAMILIES = {"faster-whisper": "whisper"}  # engines that one family alone has
 
 
 def find(name: str) -> "type[Family]":
@@ -30,6 +32,11 @@ def find(name: str) -> "type[Family]":
 
 def create(settings: Settings, code: "UserCode | None" = None) -> "Family":
     """A user's engine runs only if its code is passed here. The name in `settings` may come from a run folder."""
+    if ENGINE_FAMILIES.get(settings.engine, settings.family) != settings.family:
+        raise InputError(
+            f"--engine {settings.engine} runs only {ENGINE_FAMILIES[settings.engine]} models, and "
+            f"{settings.model_name} is not one. Leave it out."
+        )
     if not settings.user_engine:
         return find(settings.family)(settings)
     if code is None:

@@ -1,66 +1,85 @@
-"""Speech to text with Whisper, through openai-whisper."""
+"""Speech to text with Whisper, through openai-whisper or faster-whisper."""
 
 from collections.abc import Sequence
-from itertools import islice
+from functools import cached_property
 
 import numpy as np
 import torch
 import whisper
-from whisper.audio import N_SAMPLES, SAMPLE_RATE
 from whisper.decoding import DecodingTask
 from whisper.tokenizer import LANGUAGES
 
+from genbench import profiles
 from genbench.errors import InputError
-from genbench.inputs import audio
-from genbench.models import files
-from genbench.models.base import (
-    TORCH_DTYPES,
-    BatchEngine,
-    Engine,
-    Family,
-    Output,
-    Placement,
-    Request,
-    Stopwatch,
-)
-from genbench.models.whisper import network
+from genbench.models import files, listing
+from genbench.models.base import TORCH_DTYPES, Engine, Placement
+from genbench.models.listing import Listing
+from genbench.models.speech import SpeechFamily, Transcript, WindowEngine, windows  # noqa: F401
+from genbench.models.whisper import converted, faster, network
 from genbench.models.whisper.fast import choice
 from genbench.models.whisper.fast.engine import FastWhisper
-from genbench.records import AssetRecord, Sample, Settings
+from genbench.names import TaskName
+from genbench.records import AssetRecord, Profile, Sample, Settings
 
-PAUSE_SEARCH = 5 * SAMPLE_RATE  # a long clip is cut at the quietest moment of a window's last five seconds
-PAUSE_LENGTH = SAMPLE_RATE // 10
+WEIGHTS = files.Files("config.json", ("config.json", "model*.safetensors*"), ("",))
 
 
-class Whisper(Family):
+class Whisper(SpeechFamily):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
+        self.faster = settings.engine == "faster-whisper"
         if self.generation.language not in (*LANGUAGES, "auto"):
             raise InputError(f"Whisper has no language {self.generation.language!r}. Give a code such as de.")
 
+    @classmethod
+    def recognise(cls, model: Listing, task: TaskName, engine: str) -> Profile | None:
+        if task == "speech" and engine == "faster-whisper" and converted.is_converted(model):
+            return profiles.load(task, "reference")
+        return super().recognise(model, task, engine)
+
+    @cached_property
+    def listing(self) -> Listing | None:
+        return listing.read(self.settings.model, self.settings.revision) if self.settings.model else None
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether the model comes in CTranslate2's format."""
+        return self.faster and self.listing is not None and converted.is_converted(self.listing)
+
     def model_files(self) -> files.Files:
-        return files.Files("config.json", ("config.json", "model*.safetensors*"), ("",))
+        return converted.FILES if self.is_converted else WEIGHTS
+
+    @cached_property
+    def model(self) -> files.Model:
+        model = files.obtain(self.settings, self.model_files())
+        return converted.Model(model.folder, model.files, model.record) if self.is_converted else model
 
     def check(self) -> None:
         if self.settings.engine == "fast":
             choice.choose(self.settings, torch.device(self.settings.device))
+        if self.faster:
+            faster.check(self.settings)
+        # Only what the user asked for needs the configuration before the weights are downloaded.
+        unusual = self.generation.language != "en" or (self.generation.max_tokens or 0) > network.SAFE_TOKENS
+        if unusual and self.listing and not self.is_converted:
+            self._check_generation(network.dimensions(self.listing.config("config.json")))
 
     def prepare(self) -> dict[str, AssetRecord]:
-        sizes = network.dimensions(self.model.config("config.json"))
-        network.token_limit(self.generation, sizes)
-        added = sizes.n_vocab - network.MULTILINGUAL_VOCABULARY
-        spoken = [*list(LANGUAGES)[: 99 + added], "auto"] if added >= 0 else ["en"]
-        if self.generation.language not in spoken:
-            raise InputError(f"{self.settings.model} does not know that --language. Use another --model.")
+        self._check_generation(self._sizes())
+        if self.faster:
+            converted.folder(self.model, self.settings)
         return super().prepare()
 
-    def request(self, sample: Sample) -> Request:
-        """As 16-bit samples, which is what MLPerf's files hold and halves the memory of a large set."""
-        scale = network.PCM_SCALE
-        wave = (audio.read_clip(sample) * scale).round().clip(-scale, scale - 1)
-        return Request(sample, windows(wave.astype(np.int16)))
+    def remarks(self, samples: Sequence[Sample]) -> list[str]:
+        unseen = self.faster and self.settings.device != "cpu"
+        return ["The GPU memory that faster-whisper takes is not counted in the peak."] if unseen else []
 
     def load(self, placement: Placement) -> Engine:
+        if self.faster:
+            limit = network.token_limit(self.generation, self._sizes())
+            return faster.FasterWhisper(
+                converted.folder(self.model, self.settings), self.settings, placement.device, limit
+            )
         dtype = TORCH_DTYPES[self.settings.dtype]
         if self.settings.engine == "fast":
             switches = choice.choose(self.settings, placement.device)
@@ -68,17 +87,17 @@ class Whisper(Family):
             return FastWhisper(network.load(self.model, placement.device, dtype), self.settings, switches)
         return WhisperEngine(network.load(self.model, placement.device, dtype), self.settings, placement)
 
+    def _sizes(self) -> network.Sizes:
+        if isinstance(self.model, converted.Model):
+            return self.model.sizes()
+        return network.dimensions(self.model.config("config.json"))
 
-def windows(wave: np.ndarray) -> tuple[np.ndarray, ...]:
-    """All of the audio, in pieces that Whisper can take."""
-    pieces = []
-    while len(wave) > N_SAMPLES:
-        loudness = np.abs(wave[N_SAMPLES - PAUSE_SEARCH : N_SAMPLES].astype(np.float32))
-        pause = int(loudness.reshape(-1, PAUSE_LENGTH).sum(1).argmin())
-        cut = N_SAMPLES - PAUSE_SEARCH + pause * PAUSE_LENGTH + PAUSE_LENGTH // 2
-        pieces.append(wave[:cut])
-        wave = wave[cut:]
-    return (*pieces, wave)
+    def _check_generation(self, sizes: network.Sizes) -> None:
+        network.token_limit(self.generation, sizes)
+        added = sizes.n_vocab - network.MULTILINGUAL_VOCABULARY
+        spoken = [*list(LANGUAGES)[: 99 + added], "auto"] if added >= 0 else ["en"]
+        if self.generation.language not in spoken:
+            raise InputError(f"{self.settings.model} does not know that --language. Use another --model.")
 
 
 class _Decoding(DecodingTask):
@@ -86,31 +105,18 @@ class _Decoding(DecodingTask):
         """They are encoded already. The base class would refuse bf16, and a batch with several beams."""
         return mel.repeat_interleave(self.n_group, 0) if self.n_group > 1 else mel
 
-    def _detect_language(
-        self, audio_features: torch.Tensor, tokens: torch.Tensor
-    ) -> tuple[list, list | None]:
-        return super()._detect_language(audio_features[:: self.n_group], tokens)
+    def _detect_language(self, features: torch.Tensor, tokens: torch.Tensor) -> tuple[list, list | None]:
+        return super()._detect_language(features[:: self.n_group], tokens)
 
 
-class WhisperEngine(BatchEngine):
+class WhisperEngine(WindowEngine):
     def __init__(self, model: whisper.Whisper, settings: Settings, placement: Placement) -> None:
-        super().__init__()
+        super().__init__(placement.device, settings.batch_size)
         self.model = model
-        self.device = placement.device
         self.dtype = TORCH_DTYPES[settings.dtype]
-        self.batch_size = settings.batch_size
-        self.watch = Stopwatch(placement.device)
         self.options = network.decoding(settings.generation, model.dims)
 
-    @torch.inference_mode()
-    def generate(self, batch: Sequence[Request]) -> list[Output]:
-        waves = [wave for request in batch for wave in request.audio]
-        groups = (waves[start : start + self.batch_size] for start in range(0, len(waves), self.batch_size))
-        results = iter([result for group in groups for result in self._transcribe(group)])
-        stages = self.watch.collect(len(batch))
-        return [network.output(list(islice(results, len(request.audio))), stages) for request in batch]
-
-    def _transcribe(self, waves: list[np.ndarray]) -> list[network.Transcript]:
+    def transcribe(self, waves: list[np.ndarray]) -> list[Transcript]:
         with self.watch.stage("log_mel"):
             mel = torch.stack([network.log_mel(wave, self.model.dims.n_mels, self.device) for wave in waves])
         with self.watch.stage("encoder"):
@@ -119,7 +125,7 @@ class WhisperEngine(BatchEngine):
             task = _Decoding(self.model, self.options)
             results = task.run(features)
         return [
-            network.Transcript(
+            Transcript(
                 task.tokenizer.decode(
                     [token for token in result.tokens if token < task.tokenizer.eot]
                 ).strip(),

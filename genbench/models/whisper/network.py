@@ -1,6 +1,5 @@
 """What both speech engines share: Hugging Face's files as openai-whisper's network, its input and its output."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +12,11 @@ from whisper.model import LayerNorm, ModelDimensions, Whisper
 
 from genbench import checkpoint_keys
 from genbench.errors import InputError
-from genbench.models.base import Output
 from genbench.models.files import Model
-from genbench.records import Generation, Work
+from genbench.models.speech import PCM_SCALE
+from genbench.records import Generation
 
-PCM_SCALE = 32768
+SAFE_TOKENS = 224  # openai-whisper's default, which every Whisper can write
 MULTILINGUAL_VOCABULARY = 51865
 RENAMES = (
     (r"^model\.", ""),
@@ -40,13 +39,14 @@ RENAMES = (
 )
 
 
-class Transcript(NamedTuple):
-    """What was decoded from one window."""
+class TextSizes(NamedTuple):
+    """The part of a model's dimensions that decides what it can write."""
 
-    text: str
-    tokens: int  # the end token counts, as it does in vLLM
-    finite: bool  # whether the scores were numbers
-    cut_off: bool  # it reached the limit without its end token
+    n_vocab: int
+    n_text_ctx: int
+
+
+Sizes = ModelDimensions | TextSizes
 
 
 def dimensions(config: dict) -> ModelDimensions:
@@ -89,12 +89,12 @@ def load(model: Model, device: torch.device, dtype: torch.dtype) -> Whisper:
     return network.to(device).eval().requires_grad_(False)
 
 
-def prompt_tokens(sizes: ModelDimensions) -> int:
+def prompt_tokens(sizes: Sizes) -> int:
     """Start, language, task and no-timestamps. A model for English alone has no language or task."""
     return 4 if sizes.n_vocab >= MULTILINGUAL_VOCABULARY else 2
 
 
-def token_limit(generation: Generation, sizes: ModelDimensions) -> int:
+def token_limit(generation: Generation, sizes: Sizes) -> int:
     """Return the most tokens for a window: by default every position that the prompt leaves."""
     room = sizes.n_text_ctx - prompt_tokens(sizes)
     if (generation.max_tokens or 0) > room:
@@ -104,7 +104,7 @@ def token_limit(generation: Generation, sizes: ModelDimensions) -> int:
     return generation.max_tokens or room
 
 
-def decoding(generation: Generation, sizes: ModelDimensions) -> DecodingOptions:
+def decoding(generation: Generation, sizes: Sizes) -> DecodingOptions:
     """Return openai-whisper's options, with no sampling and no timestamps."""
     return DecodingOptions(
         language=None if generation.language == "auto" else generation.language,
@@ -119,16 +119,3 @@ def decoding(generation: Generation, sizes: ModelDimensions) -> DecodingOptions:
 def log_mel(wave: np.ndarray, mels: int, device: torch.device) -> torch.Tensor:
     """Of one window: openai-whisper would clip a batch to the range of its loudest member."""
     return log_mel_spectrogram(pad_or_trim(torch.from_numpy(wave).to(device) / PCM_SCALE), mels)
-
-
-def output(transcripts: Sequence[Transcript], stages_s: dict[str, float]) -> Output:
-    """A clip's result, from those of its windows."""
-    texts, counts, finite, cut_off = zip(*transcripts, strict=True)
-    return Output(
-        " ".join(text for text in texts if text),
-        None if all(finite) else "came from NaN scores: try a wider --dtype",
-        sum(counts),
-        stages_s,
-        Work(passes={"encoder": len(texts), "decoder": sum(counts)}),
-        any(cut_off),
-    )

@@ -19,10 +19,11 @@ from genbench.inputs import datasets
 from genbench.kernels import compiler, cpu
 from genbench.metrics.wer import WerChecker
 from genbench.models.base import TORCH_DTYPES, Placement, Request
-from genbench.models.whisper.family import Whisper, windows
+from genbench.models.speech import windows
+from genbench.models.whisper.family import Whisper
 from genbench.models.whisper.fast import choice, int8, network
 from genbench.models.whisper.fast.engine import FastWhisper, _warmed
-from genbench.models.whisper.network import decoding, load
+from genbench.models.whisper.network import decoding, load, log_mel
 from genbench.records import Generation, Settings
 
 CPU = torch.device("cpu")
@@ -31,8 +32,10 @@ EXACT = {"dtype_given": True}  # as --dtype fp32: nothing is rounded that the re
 needs_int8 = pytest.mark.skipif(bool(cpu.no_int8(CPU)), reason="int8 needs an x86 CPU with AVX2")
 
 
-def settings(engine="fast", language="en", max_tokens=200, suppress=False, **more):
-    generation = Generation(language=language, max_tokens=max_tokens, suppress_non_speech=suppress)
+def settings(engine="fast", language="en", max_tokens=200, suppress=False, beam_size=None, **more):
+    generation = Generation(
+        language=language, max_tokens=max_tokens, suppress_non_speech=suppress, beam_size=beam_size
+    )
     return Settings(
         workload="speech",
         family="whisper",
@@ -342,3 +345,20 @@ def test_int8_products_do_not_saturate_without_vnni():
 @pytest.mark.slow
 def test_it_passes_the_gate_on_mini(genbench):
     assert genbench("speech", "--profile", "mini", "--engine", "fast").result["verdict"] == "pass"
+
+
+def test_both_engines_detect_each_windows_language(clips, expected):
+    engine = engine_with(language="auto", **EXACT)
+    engine.prompt = engine_with(language="de", **EXACT).prompt  # so that only detection can give English
+    assert said(transcribe(engine, clips[:1])) == said(expected[:1])
+    assert said(transcribe(engine_with("reference", language="auto"), clips[:1])) == said(expected[:1])
+
+
+@pytest.mark.slow
+def test_beams_in_a_batch_give_what_openai_whisper_gives_for_each_clip(clips):
+    engine = engine_with("reference", language="auto", max_tokens=8, beam_size=3, batch_size=2)
+    mels = [log_mel(clip.audio[0], 80, CPU) for clip in clips[1:3]]
+    alone = [engine.model.decode(mel, engine.options, fp16=False).text for mel in mels]
+    assert [output.data for output in engine.generate(clips[1:3])] == alone
+    with pytest.raises(InputError, match="decodes greedily"):
+        Whisper(settings(beam_size=2)).check()

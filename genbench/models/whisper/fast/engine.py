@@ -16,6 +16,7 @@ from whisper.model import Whisper
 
 from genbench.kernels import compiler
 from genbench.models.base import Output, Request, Stopwatch, Take
+from genbench.models.speech import Transcript, output
 from genbench.models.switches import Switches
 from genbench.models.whisper.fast import int8
 from genbench.models.whisper.fast.network import (
@@ -27,7 +28,7 @@ from genbench.models.whisper.fast.network import (
     attention,
     onednn_attention,
 )
-from genbench.models.whisper.network import Transcript, decoding, log_mel, output
+from genbench.models.whisper.network import decoding, log_mel
 from genbench.records import Settings
 
 log = logging.getLogger(__name__)

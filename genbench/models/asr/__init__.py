@@ -1,0 +1,1 @@
+"""Any other speech recognition model of transformers."""

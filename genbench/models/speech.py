@@ -1,0 +1,105 @@
+"""What the speech families share: a clip is cut into windows, and its transcript is joined from theirs."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from genbench.inputs import audio
+from genbench.models.base import BatchEngine, Family, Output, Request, Stopwatch
+from genbench.records import Sample, Work
+
+SAMPLE_RATE = 16_000
+PCM_SCALE = 32768
+WINDOW_S = 30
+WINDOW = WINDOW_S * SAMPLE_RATE
+PAUSE_SEARCH = 5 * SAMPLE_RATE  # a long clip is cut at the quietest moment of a window's last five seconds
+PAUSE_LENGTH = SAMPLE_RATE // 10
+
+
+class Transcript(NamedTuple):
+    """What was decoded from one window."""
+
+    text: str
+    tokens: int | None  # the end token counts, as it does in vLLM; None: the model labels frames instead
+    finite: bool  # whether the scores were numbers
+    cut_off: bool = False  # it reached the limit without its end token
+
+
+class SpeechFamily(Family):
+    def request(self, sample: Sample) -> Request:
+        """As 16-bit samples, which is what MLPerf's files hold and halves the memory of a large set."""
+        wave = (audio.read_clip(sample) * PCM_SCALE).round().clip(-PCM_SCALE, PCM_SCALE - 1)
+        return Request(sample, windows(wave.astype(np.int16)))
+
+
+class NestedStopwatch(Stopwatch):
+    """For libraries that run their encoder inside the call that decodes."""
+
+    @contextmanager
+    def stage(self, name: str, without: str | None = None) -> Iterator[None]:
+        """Time a stage, less the time of the stage `without` that runs inside it."""
+        before = self.seconds.get(without or "", 0)
+        with super().stage(name):
+            yield
+        self.seconds[name] -= self.seconds.get(without or "", 0) - before
+
+    def follow(self, module: torch.nn.Module, name: str) -> None:
+        """Time every call of the module as a stage."""
+
+        def add(sign: int, *_: Any) -> None:
+            self.seconds[name] = self.seconds.get(name, 0) + sign * self.now()
+
+        module.register_forward_pre_hook(partial(add, -1))
+        module.register_forward_hook(partial(add, 1))
+
+
+class WindowEngine(BatchEngine):
+    """Transcribes a batch's windows, at most `batch_size` at once."""
+
+    def __init__(self, device: torch.device, batch_size: int) -> None:
+        super().__init__()
+        self.device, self.batch_size = device, batch_size
+        self.watch = NestedStopwatch(device)
+
+    @abstractmethod
+    def transcribe(self, waves: list[np.ndarray]) -> list[Transcript]: ...
+
+    @torch.inference_mode()
+    def generate(self, batch: Sequence[Request]) -> list[Output]:
+        waves = [wave for request in batch for wave in request.audio]
+        groups = (waves[start : start + self.batch_size] for start in range(0, len(waves), self.batch_size))
+        results = iter([result for group in groups for result in self.transcribe(group)])
+        stages = self.watch.collect(len(batch))
+        return [output(list(islice(results, len(request.audio))), stages) for request in batch]
+
+
+def windows(wave: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return all of the audio, in pieces of at most 30 s."""
+    pieces = []
+    while len(wave) > WINDOW:
+        loudness = np.abs(wave[WINDOW - PAUSE_SEARCH : WINDOW].astype(np.float32))
+        pause = int(loudness.reshape(-1, PAUSE_LENGTH).sum(1).argmin())
+        cut = WINDOW - PAUSE_SEARCH + pause * PAUSE_LENGTH + PAUSE_LENGTH // 2
+        pieces.append(wave[:cut])
+        wave = wave[cut:]
+    return (*pieces, wave)
+
+
+def output(transcripts: Sequence[Transcript], stages_s: dict[str, float]) -> Output:
+    """Return a clip's result, from those of its windows."""
+    texts, counts, finite, cut_off = zip(*transcripts, strict=True)
+    tokens = None if None in counts else sum(counts)
+    return Output(
+        " ".join(text for text in texts if text),
+        None if all(finite) else "came from NaN scores: try a wider --dtype",
+        tokens,
+        stages_s,
+        Work(passes={"encoder": len(texts)} | ({} if tokens is None else {"decoder": tokens})),
+        any(cut_off),
+    )

@@ -1,0 +1,116 @@
+"""The faster-whisper engine, against that library's own call, with whisper-tiny's real weights."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from genbench import models
+from genbench.errors import InputError
+from genbench.inputs import datasets
+from genbench.models.base import Placement, Request
+from genbench.models.speech import PCM_SCALE, SAMPLE_RATE
+from genbench.models.whisper import converted, faster
+from genbench.records import Generation, Settings
+
+faster_whisper = pytest.importorskip("faster_whisper")
+
+
+def family(model="openai/whisper-tiny", generation=None, **more):
+    options = {
+        "engine": "faster-whisper",
+        "generation": Generation(**{"language": "en"} | (generation or {})),
+    }
+    return models.create(Settings(workload="speech", family="whisper", model=model, **options | more))
+
+
+def load(*arguments, **options):
+    return family(*arguments, **options).load(Placement(torch.device("cpu")))
+
+
+@pytest.fixture(scope="module")
+def folder():
+    tiny = family()
+    return converted.folder(tiny.model, tiny.settings)
+
+
+@pytest.fixture(scope="module")
+def clips():
+    return [family().request(sample) for sample in datasets.load("mini-speech").samples[:2]]
+
+
+@pytest.mark.slow
+def test_a_batch_says_what_the_library_says_of_each_clip(folder, clips):
+    engine = load(str(folder), batch_size=2, dtype_given=True)
+    outputs = engine.generate(clips)
+    model = faster_whisper.WhisperModel(str(folder), "cpu", compute_type="float32", cpu_threads=1)
+    options = {"beam_size": 1, "without_timestamps": True, "suppress_tokens": [], "suppress_blank": False}
+    for clip, output in zip(clips, outputs, strict=True):
+        (segment,), _ = model.transcribe(
+            clip.audio[0] / np.float32(PCM_SCALE), "en", temperature=0, **options
+        )
+        assert (output.data, output.tokens) == (segment.text.strip(), len(segment.tokens) + 1)
+    assert (engine.optimisations, outputs[0].cut_off, outputs[0].problem) == ([], False, None)
+    assert min(outputs[0].stages_s[name] for name in ("log_mel", "encoder", "decoder")) > 0
+
+
+def test_it_computes_in_int8_on_a_cpu_and_keeps_the_limit_on_tokens(clips):
+    engine = load(generation={"max_tokens": 6, "language": "auto", "beam_size": 2})
+    (output,) = engine.generate(clips[:1])
+    assert (engine.optimisations, output.tokens, output.cut_off) == (["int8"], 6, True)
+    assert output.data.lower().split()[0] == clips[0].sample.text.lower().split()[0]
+
+
+@pytest.mark.slow
+def test_it_writes_past_the_librarys_own_limit_of_224_tokens(clips):
+    engine = load()
+    engine.options["suppress_tokens"] = [50257]  # the end token
+    (output,) = engine.generate([Request(clips[0].sample, (clips[0].audio[0][:SAMPLE_RATE],))])
+    assert (output.tokens, output.cut_off) == (444, True)
+
+
+def test_a_converted_folder_has_the_size_of_its_source(folder):
+    ours, source = family(str(folder)), family()
+    assert ours.model.parameters()[""] == pytest.approx(source.model.parameters()[""], rel=0.001)
+    assert ours.model.sizes() == (51865, 448)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("tokenizer.json", "no tokenizer.json"), ("model.bin", "cut short")]
+)
+def test_a_damaged_folder_is_refused(folder, tmp_path, name, message):
+    shutil.copytree(
+        folder, tmp_path / "copy", copy_function=lambda old, new: name in old or shutil.copy(old, new)
+    )
+    if name == "model.bin":
+        with (folder / name).open("rb") as file:
+            (tmp_path / "copy" / name).write_bytes(file.read(100_000))
+    with pytest.raises(InputError, match=message):
+        family(str(tmp_path / "copy")).prepare()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": "fp16", "dtype_given": True}, "no fp16 on cpu. Use --dtype fp32"),
+        ({"device": "mps"}, "cannot use mps"),
+        ({"model": None}, "Leave out --weights random"),
+        ({"generation": {"max_tokens": 445}}, "at most 444"),
+    ],
+)
+def test_what_it_cannot_do_is_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        family(**options).check()
+
+
+def test_the_command_says_what_is_wrong(genbench, folder, monkeypatch):
+    def refusal(*arguments):
+        run = genbench(*arguments)
+        assert run.code == 2
+        return " ".join(run.err.split())
+
+    assert "--engine faster-whisper" in refusal("speech", "--model", folder)
+    assert "only whisper models" in refusal("image", "--engine", "faster-whisper")
+    monkeypatch.setattr(faster, "find_spec", lambda name: None)
+    assert "genbench[faster-whisper]" in refusal("speech", "--engine", "faster-whisper")
