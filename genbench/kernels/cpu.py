@@ -1,5 +1,7 @@
 """What the CPU can do, and the operators of oneDNN and fbgemm. Calling them directly needs no compiler."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
@@ -61,6 +63,29 @@ def linear_int8(
     return torch.ops.onednn.qlinear_pointwise.default(
         inputs, 1.0, zero, packed, scales, zeros, None, 1.0, 0, dtype, "none", [], ""
     )
+
+
+def prefers_fbgemm() -> bool:
+    """Whether fbgemm is quicker for a few rows. With AVX2 alone, oneDNN has a high cost for each call and weight."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+
+def pack_fbgemm(weight: Tensor, scales: Tensor) -> torch.ScriptObject:
+    """Pack signed bytes that have a scale for each output."""
+    engine, torch.backends.quantized.engine = torch.backends.quantized.engine, "fbgemm"
+    try:
+        with warnings.catch_warnings(action="ignore"):  # torch deprecates the tensors that fbgemm takes
+            zeros = torch.zeros(len(weight), dtype=torch.long)
+            quantized = torch._make_per_channel_quantized_tensor(weight, scales.double(), zeros, 0)
+            return torch.ops.quantized.linear_prepack(quantized, None)
+    finally:
+        torch.backends.quantized.engine = engine
+
+
+def linear_fbgemm(inputs: Tensor, zero: int, packed: torch.ScriptObject) -> Tensor:
+    """Round fp32 inputs to unsigned bytes about `zero` and multiply them by a packed weight, in one kernel."""
+    product = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
+    return product(inputs, 1.0, zero, packed)
 
 
 def pack_rows(matrix: Tensor) -> Tensor:

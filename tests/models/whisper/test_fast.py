@@ -323,6 +323,16 @@ def test_int8_products_are_close_for_rows_of_any_size(layer, dtype):
     assert actual[3].abs().max() < 1e-6
 
 
+@needs_int8
+def test_fbgemm_and_onednn_give_the_same_int8_products(monkeypatch):
+    monkeypatch.setattr(cpu, "prefers_fbgemm", lambda: True)
+    weight = torch.cat([normal(383, 64), torch.ones(1, 64)])  # the ones would saturate 16 bits
+    x = torch.cat([normal(4, 64), torch.ones(1, 64)])
+    few, many = (int8.Linear(weight, normal(384), few_rows) for few_rows in (True, False))
+    assert (few.fbgemm, many.fbgemm) == (True, False)
+    assert distance(few(x), many(x)) < 1e-6
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_rows_largest_value_never_wraps_around(dtype):
     largest = torch.linspace(1, 2, 1000)[:, None]

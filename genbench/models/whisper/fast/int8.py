@@ -6,6 +6,7 @@ rounding does not depend on its neighbours in the batch.
 
 import math
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,23 +22,28 @@ SMALL_PRODUCT = 2.5e6  # multiply-adds, under which rounding the input and calli
 SAME_WIDTH = {torch.float32: torch.int32, torch.bfloat16: torch.int16}
 
 
-def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row as bytes about ZERO, and the size of its step.
+def in_steps(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row in steps that fit a signed byte, and the size of its step.
 
-    Two detours take torch's vectorised kernels, and are several times quicker: floats without a sign order as
-    their bits do, NaN last, and a signed byte with its top bit flipped is that byte plus ZERO.
+    Floats without a sign order as their bits do, NaN last, and torch's kernel for those is several times quicker.
     """
     work = x.abs()
     largest = work.view(SAME_WIDTH[x.dtype]).amax(1, keepdim=True).view(x.dtype)
     step = largest.add_(TINY).div_(LEVELS - 1)  # one to spare, as bf16 may round the step down
-    signed = torch.div(x, step, out=work).round_().to(torch.int8)
-    return signed.view(torch.uint8).bitwise_xor_(ZERO), step
+    return torch.div(x, step, out=work), step
+
+
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row as bytes about ZERO, and the size of its step."""
+    scaled, step = in_steps(x)
+    signed = scaled.round_().to(torch.int8)
+    return signed.view(torch.uint8).bitwise_xor_(ZERO), step  # flipping the top bit adds ZERO, and is quicker
 
 
 class Linear(nn.Module):
     """Weights and inputs in eight bits, for products that are bound by arithmetic."""
 
-    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor, few_rows: bool = False) -> None:
         super().__init__()
         weight = weight.float()
         # Without VNNI, the CPU adds neighbouring products in 16 bits and saturates. Bounding each pair's
@@ -45,14 +51,18 @@ class Linear(nn.Module):
         pairs = weight.unflatten(1, (-1, 2)).sum(2)
         self.steps = torch.maximum(weight.abs().amax(1), pairs.abs().amax(1)).add_(TINY).div_(LEVELS)
         whole = (weight / self.steps[:, None]).round_().to(torch.int8)
-        self.packed = cpu.pack_int8(whole)
+        self.fbgemm = few_rows and cpu.prefers_fbgemm()  # the results are the same
+        self.packed: Any = cpu.pack_fbgemm(whole, self.steps) if self.fbgemm else cpu.pack_int8(whole)
         self.zeros = torch.zeros(len(weight), dtype=torch.long)
         self.bias = bias if bias.dtype == torch.bfloat16 and cpu.has_bf16() else bias.float()
 
     def forward(self, x: Tensor) -> Tensor:
-        dtype = self.bias.dtype
-        whole, step = quantize(x.to(dtype))
-        y = cpu.linear_int8(whole, ZERO, self.packed, self.steps, self.zeros, dtype)
+        if self.fbgemm:
+            scaled, step = in_steps(x.float())
+            y = cpu.linear_fbgemm(scaled, ZERO, self.packed)
+        else:
+            whole, step = quantize(x.to(self.bias.dtype))
+            y = cpu.linear_int8(whole, ZERO, self.packed, self.steps, self.zeros, self.bias.dtype)
         return torch.addcmul(self.bias, y, step, out=y).type_as(x)
 
 
@@ -82,7 +92,9 @@ class SmallLinear(nn.Module):
 
 def for_rows(rows: int, weight: Tensor, bias: Tensor) -> nn.Module:
     """Chosen once, by the most rows there can be, so that a transcript does not depend on the traffic."""
-    return (SmallLinear if rows * weight.numel() < SMALL_PRODUCT else Linear)(weight, bias)
+    if rows * weight.numel() < SMALL_PRODUCT:
+        return SmallLinear(weight, bias)
+    return Linear(weight, bias, few_rows=True)
 
 
 class _Table:

@@ -249,5 +249,5 @@ def _int8_scores(norm: nn.LayerNorm, embedding: Tensor) -> Callable[[Tensor], Te
     What all embeddings share moves every score alike, and the norm's uneven gain goes into the weights.
     """
     centred = embedding - embedding.mean(0)
-    linear = int8.Linear(centred * norm.weight, centred @ norm.bias)
+    linear = int8.Linear(centred * norm.weight, centred @ norm.bias, few_rows=True)
     return lambda x: linear(functional.layer_norm(x, x.shape[1:]))
