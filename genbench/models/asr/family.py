@@ -56,9 +56,8 @@ class Transformers(SpeechFamily):
     @cached_property
     def configuration(self) -> Path:
         """A folder with the model's small files, which are downloaded before its weights."""
-        if self.settings.model is None:
-            return self.model.folder
-        model = listing.read(self.settings.model, self.settings.revision)
+        # With random weights, the architecture is the name of the real model.
+        model = listing.read(self.settings.model or str(self.settings.architecture), self.settings.revision)
         model.fetch(model.chosen(SMALL))
         return model.folder
 

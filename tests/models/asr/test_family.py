@@ -64,7 +64,11 @@ def generated(model, clips):
 
 @pytest.mark.parametrize(
     ("name", "batched"),
-    [("wav2vec2-group", False), ("wav2vec2-layer", True), ("parakeet-ctc", True), ("parakeet-tdt", True)],
+    [
+        ("wav2vec2-group", False),
+        ("wav2vec2-layer", True),
+        *(pytest.param(name, True, marks=pytest.mark.slow) for name in ("parakeet-ctc", "parakeet-tdt")),
+    ],
 )
 def test_a_batch_says_what_transformers_says_of_each_clip_alone(folder, clips, name, batched):
     if "parakeet" in name:
@@ -164,9 +168,17 @@ def test_a_model_that_was_not_trained_to_transcribe_is_refused(folder, genbench,
     assert run.code == 2 and "does not transcribe" in run.err
 
 
-def test_it_runs_by_its_folder_alone(folder, genbench):
-    run = genbench("speech", "--model", folder("wav2vec2-layer"), "--samples", 2, "--mode", "performance")
+@pytest.mark.parametrize("more", [("--mode", "performance"), ("--weights", "random")])
+def test_it_runs_by_its_folder_alone(folder, genbench, empty_cache, more):
+    run = genbench("speech", "--model", folder("wav2vec2-layer"), "--samples", 2, "--batch-size", 2, *more)
     assert (run.code, run.result["verdict"]) == (0, "ungated")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["wav2vec2-group", "moonshine"])
+def test_the_command_estimates_it(folder, genbench, name):
+    run = genbench("estimate", "speech", "--model", folder(name), "--batch-size", 1, "--budget", "1s")
+    assert run.code == 0 and "encoder" in run.said, run.said
 
 
 @pytest.mark.parametrize(("name", "stages"), [("wav2vec2-layer", 1), ("moonshine", 2)])
