@@ -4,12 +4,14 @@ import math
 import os
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
 
+from genbench import quantities
 from genbench.cli import console
 from genbench.cli.arguments import Json
 from genbench.errors import InputError
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 DEFAULT_OUTPUT = Path("results/comparison")
 FORMATS = (".html", ".csv", ".json")
+MIN_UTILISATION = 0.01
 
 
 def compare(
@@ -30,6 +33,8 @@ def compare(
     price_per_hour: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True)] = None,
     currency: str = "USD",
     prices: Path | None = None,
+    plan: Path | None = None,
+    utilisation: Annotated[str | None, Parameter(alias="--utilization")] = None,
     daily_volume: float | None = None,
     wall_meter: list[str] | None = None,
     output: Path | None = None,
@@ -37,10 +42,12 @@ def compare(
 ) -> int:
     """Set runs side by side, with cost and energy, and write a one-file report.
 
+    Given the folders of `genbench suite`, it begins by saying which machine to rent or buy.
+
     Parameters
     ----------
     runs
-        Run folders, MLPerf result folders, folders of either, or a round's summary (JSON or CSV).
+        Suites, run folders, MLPerf result folders, folders of those, or a round's summary (JSON or CSV).
     published
         Add MLPerf's published results for the same workload and scenario. To take only some, add
         result IDs, rounds or accelerators: --published v6.1,B300.
@@ -49,11 +56,15 @@ def compare(
     trend
         Chart speed, quality and memory by date, and name what changed at each lasting step.
     price_per_hour
-        The whole system's price: 12 for every run named, or RUN=12 for one. May be repeated.
+        The whole system's price: 12 for every run named, or RUN=12 for one run or suite. May be repeated.
     currency
         Of --price-per-hour.
     prices
         A CSV or JSON file of offers, to rent or to buy. See docs/compare.md.
+    plan
+        For suites: a plan whose daily volumes and latency limits replace those that they were run with.
+    utilisation
+        For suites: the most of each day that a machine may be busy, as 80% or 0.8. Default: 80%.
     daily_volume
         Videos, images or audio hours a day: shows the machines needed.
     wall_meter
@@ -66,27 +77,38 @@ def compare(
     paths, published_filter = _paths_and_filter(runs, published)
     read = [
         *paths,
-        *([prices] if prices else []),
+        *filter(None, (prices, plan)),
         *(Path(one.rpartition("=")[2]) for one in wall_meter or ()),
     ]
     targets = _targets(output or DEFAULT_OUTPUT, read)
     if trend:
-        if published is not None or across or price_per_hour or prices or daily_volume or wall_meter:
+        others = (across, price_per_hour, prices, plan, utilisation, daily_volume, wall_meter)
+        if published is not None or any(others):
             raise InputError(
                 "--trend takes only run folders, --output and --json. Leave out the other options."
             )
         return _trend(paths, targets, json)
 
     from genbench.cli import comparison_table
-    from genbench.report import compare_page, comparison, exports, pages, sources
+    from genbench.report import compare_page, comparison, decision, exports, machines, pages, sources
     from genbench.report import prices as prices_file
+    from genbench.suites import read_plan
 
+    suites, share = sources.suite_folders(paths), _utilisation(utilisation)
+    if not suites and (plan or utilisation):
+        raise InputError(
+            f"{'--plan' if plan else '--utilisation'} is for the folders that `genbench suite` makes, and none "
+            "is named. For single runs, use --daily-volume."
+        )
+    given = (str(plan), machines.demands([entry.workload for entry in read_plan(plan)])) if plan else None
     offers = prices_file.read(prices) if prices else []
     rows = sources.read(paths, published_filter)
     offers += _hourly_offers(price_per_hour or (), currency, rows)
-    made = comparison.build(
-        _metered(rows, wall_meter or ()), offers, daily_volume, across_models=bool(across)
+    rows = _metered(rows, wall_meter or ())
+    decided = (
+        decision.decide(machines.from_suites(suites, rows), rows, offers, share, given) if suites else None
     )
+    made = comparison.build(rows, offers, daily_volume, across_models=bool(across), decision=decided)
     makers = {".html": compare_page.render, ".csv": exports.as_csv, ".json": exports.as_json}
     for target in targets:
         pages.save(target, makers[target.suffix.lower()](made))
@@ -96,6 +118,17 @@ def compare(
     comparison_table.show(made, screen)
     screen.print(console.plain(f"\nWritten: {', '.join(map(str, targets))}"), soft_wrap=True)
     return 0
+
+
+def _utilisation(text: str | None) -> float:
+    from genbench.report.monthly import DEFAULT_UTILISATION
+
+    if text is None:
+        return DEFAULT_UTILISATION
+    with suppress(ValueError):
+        if MIN_UTILISATION <= (share := quantities.share(text) if "%" in text else float(text)) <= 1:
+            return share
+    raise InputError(f"--utilisation is {text!r}. Give a share from 1% to 100%, written as 80% or 0.8.")
 
 
 def _trend(paths: Sequence[Path], targets: Sequence[Path], json: bool) -> int:
@@ -138,11 +171,13 @@ def _paths_and_filter(runs: Sequence[Path], words: list[str] | None) -> tuple[li
 
 def _targets(output: Path, read: Sequence[Path]) -> list[Path]:
     from genbench.store import nearest_existing
+    from genbench.suites import RECORD
 
     one_file = output.suffix.lower() in FORMATS and not output.is_dir()
     targets = [output] if one_file else [output / f"comparison{suffix}" for suffix in FORMATS]
     for target in targets:
         in_run = (target.parent / "run.json").exists() and target.stem != "comparison"
+        in_run |= target.name == RECORD
         if target.exists() and (
             in_run or target.is_dir() or target.resolve() in [one.resolve() for one in read]
         ):
@@ -187,7 +222,9 @@ def _hourly_offers(values: Sequence[str], currency: str, rows: "Sequence[Row]") 
             offer = cost.whole_system(float(value), currency)
         except ValueError:
             raise InputError(f"--price-per-hour is {value!r}. Give a bare number, such as 12.50.") from None
-        offers += [replace(offer, system=name) for name in dict.fromkeys(row.name for row in chosen)]
+        in_part = {row.suite for row in rows if row not in chosen}  # a price for all its runs is the suite's
+        names = (row.suite if row.suite and row.suite not in in_part else row.name for row in chosen)
+        offers += [replace(offer, system=name) for name in dict.fromkeys(names)]
     return offers
 
 

@@ -10,9 +10,10 @@ from rich.text import Text
 from genbench import metrics
 from genbench.cli.console import plain
 from genbench.cli.summary import STYLES
-from genbench.report import comparison, wording
+from genbench.report import comparison, decision_wording, wording
 from genbench.report.answers import answers
 from genbench.report.cost import money
+from genbench.report.decision import Decision
 from genbench.report.rows import headline_scores
 
 PIPE_WIDTH = 160
@@ -23,6 +24,8 @@ RATIO, RESULT_ID = "Time against\nthe fastest", "MLPerf ID"
 def show(made: comparison.Comparison, screen: Console) -> None:
     if not screen.is_terminal:  # a file or a pipe has no edge to fold at
         screen = Console(file=screen.file, width=PIPE_WIDTH)
+    if made.decision:
+        _show_decision(made.decision, screen)
     for table in made.tables:
         screen.print(plain(f"\n{wording.title(table)}", "bold"))
         screen.print(plain(wording.subject(table), "dim"))
@@ -39,10 +42,59 @@ def show(made: comparison.Comparison, screen: Console) -> None:
         for entry in table.entries:
             for text in (*wording.remarks(entry), *_buying(entry, made.daily_volume)):
                 remarks.setdefault(text, []).append(entry.row.name)
-        for text, names in remarks.items():
-            screen.print(plain(f"- {', '.join(names)}: ", "yellow") + plain(text))
+        _show_remarks(remarks, screen)
         for text in wording.footnotes(table, made):
             screen.print(plain(text, "dim"))
+
+
+def _show_decision(decision: Decision, screen: Console) -> None:
+    screen.print(plain(decision_wording.headline(decision), "bold green" if decision.recommended else "bold"))
+    for text in decision_wording.answer(decision):
+        screen.print(plain(text))
+    for text in decision_wording.cautions(decision):
+        screen.print(plain(text, "yellow"))
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for name in ("#", "Machine", "Verdict"):
+        grid.add_column(name, overflow="fold")
+    for name in (
+        "Busy hours\na day",
+        "Machines",
+        *(f"{way},\na month" for way in decision_wording.WAYS.values()),
+    ):
+        grid.add_column(name, justify="right", overflow="fold")
+    remarks: dict[str, list[str]] = {}
+    for machine in decision.machines:
+        costs = [
+            _stacked(
+                decision_wording.amount(machine, way), "\n".join(decision_wording.under_amount(machine, way))
+            )
+            for way in decision_wording.WAYS
+        ]
+        grid.add_row(
+            plain(machine.rank or "-"),
+            plain(machine.name),
+            plain(decision_wording.standing(machine), STYLES["pass" if machine.eligible else "fail"]),
+            plain(wording.figure(machine.busy_hours_per_day) if machine.busy_hours_per_day else ""),
+            plain(machine.machines_needed or ""),
+            *costs,
+        )
+        for text in decision_wording.remarks(machine):
+            remarks.setdefault(text, []).append(machine.name)
+    screen.print("", grid, "")
+    _show_remarks(remarks, screen)
+    for point in decision_wording.nearest_points(decision):
+        screen.print(plain(f"Break-even: {decision_wording.break_even(decision, point)}"))
+    for text in decision_wording.assumptions(decision):
+        screen.print(plain(text, "dim"))
+
+
+def _show_remarks(remarks: dict[str, list[str]], screen: Console) -> None:
+    for text, names in remarks.items():
+        screen.print(plain(f"- {', '.join(names)}: ", "yellow") + plain(text))
+
+
+def _stacked(first: str, second: str = "") -> Text:
+    return plain(first) + plain(f"\n{second}" if second else "", "dim")
 
 
 def _grid(table: comparison.Table, width: int) -> Table:
@@ -80,21 +132,17 @@ def _grid(table: comparison.Table, width: int) -> Table:
 def _cells(entry: comparison.Entry, table: comparison.Table) -> dict[str, Text]:
     """Units stand in the headers, to save width."""
     row, standing = entry.row, entry.standing
-
-    def stacked(first: str, second: str = "") -> Text:
-        return plain(first) + plain(f"\n{second}" if second else "", "dim")
-
     gap, star = standing.time_against_best, "*" if row.score_note else ""
     speed = wording.figure(standing.value) if standing.value else wording.speed(entry)
     cells = {
         "#": plain(standing.rank or "-"),
-        "System": stacked(row.name, row.hardware if row.accelerator and row.kind == "run" else ""),
+        "System": _stacked(row.name, row.hardware if row.accelerator and row.kind == "run" else ""),
         "Verdict": plain(
             wording.verdict(entry).replace(" ", "\n", 1),
             STYLES[row.verdict if row.checkable else "incomplete"],
         ),
-        f"{table.metric.label}\n{standing.unit}": stacked(speed, wording.speed_interval(entry)),
-        RATIO: stacked(wording.ratio(gap.value), wording.certainty(gap).replace(", ", "\n"))
+        f"{table.metric.label}\n{standing.unit}": _stacked(speed, wording.speed_interval(entry)),
+        RATIO: _stacked(wording.ratio(gap.value), wording.certainty(gap).replace(", ", "\n"))
         if gap
         else plain(""),
     }
@@ -104,9 +152,10 @@ def _cells(entry: comparison.Entry, table: comparison.Table) -> dict[str, Text]:
     currencies = {one.standing.costs[0].currency for one in table.entries if one.standing.costs} - {None}
     shared = f" {currencies.pop()}" if len(currencies) == 1 else ""
     price = wording.price(standing.costs[0]).removesuffix(shared) if standing.costs else ""
+    is_spot = any(map(wording.is_spot, standing.costs[:1]))
     return cells | {
         f"J per\n{row.task.unit}": plain(wording.energy(row).removesuffix(" J")),
-        f"{shared.strip() or 'Cost'} per\n{row.task.priced_unit}": plain(price),
+        f"{shared.strip() or 'Cost'} per\n{row.task.priced_unit}": _stacked(price, "spot" * is_spot),
         "Machines": plain(standing.machines_needed or ""),
         RESULT_ID: plain(row.result_id or ""),
     }

@@ -10,7 +10,7 @@ from genbench.report.comparison import Group, Table
 from genbench.report.cost import HOUR_S
 from genbench.report.differences import SpeedMetric
 from genbench.report.rows import Row
-from genbench.report.wording import energy, named_score, price, roughly, score, speed
+from genbench.report.wording import energy, is_spot, named_score, price, roughly, score, speed
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,8 @@ def _cheapest(group: Group, metric: SpeedMetric) -> Iterator[Answer]:
         if span and span[0] <= 1:
             detail = f"A tie with {other.name}: the gap is within noise."
         among = f" of the {len(priced)} priced in {currency}" if len(priced) < len(group.entries) else ""
-        yield Answer(f"Cheapest{among}", row.name, f"{price(quote)} per {row.task.priced_unit}", detail)
+        each = f"{price(quote)} per {row.task.priced_unit}" + " at a spot price" * is_spot(quote)
+        yield Answer(f"Cheapest{among}", row.name, each, detail)
 
 
 def _least_energy(group: Group) -> Iterator[Answer]:

@@ -30,6 +30,7 @@ class BreakEven(Record):
     utilisation: float | None = None  # above which buying is cheaper; over 1, it never is
     never: bool = False
     is_lower_bound: bool = False  # the whole system's power is not known
+    against_spot: bool = False  # the cheapest rent is a spot price
     missing: list[str] = Field(default_factory=list)
 
 
@@ -88,8 +89,12 @@ def break_even(row: Row, offers: Sequence[Offer]) -> BreakEven | None:
 
 
 def _break_even(row: Row, purchase: Offer, offers: Sequence[Offer]) -> BreakEven:
-    rents = [cost.hourly(offer, row.accelerators) for offer in offers if offer.currency == purchase.currency]
-    rent = min((one.amount for one in rents if one.amount), default=None)
+    rents = [
+        (amount, offer.is_spot)
+        for offer in offers
+        if offer.currency == purchase.currency and (amount := cost.hourly(offer, row.accelerators).amount)
+    ]
+    rent, is_spot = min(rents, default=(None, False))
     needed = {
         "purchase price": purchase.purchase_price,
         "lifetime": purchase.lifetime_years,
@@ -102,5 +107,6 @@ def _break_even(row: Row, purchase: Offer, offers: Sequence[Offer]) -> BreakEven
     return BreakEven(
         utilisation=share if share != float("inf") else None,
         never=share > 1,
+        against_spot=is_spot,
         is_lower_bound=not (row.energy_is_whole_system and row.mean_watts),
     )

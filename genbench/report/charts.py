@@ -12,6 +12,7 @@ LEFT, RIGHT, TOP, BOTTOM = 80, WIDTH - 14, 12, HEIGHT - 44
 LETTER_PX, LINE_PX = 5.8, 13
 MAX_LABEL = 30
 LOG_ABOVE = 30  # the ratio of the largest value to the smallest
+MAX_POWERS_WITH_THREES = 6  # on a longer log axis, the ticks' labels would touch
 MAX_DOTS = 400
 BINS = 24
 
@@ -49,6 +50,13 @@ class Point:
 
 
 @dataclass(frozen=True)
+class Line:
+    label: str  # in the legend
+    style: str
+    pairs: Sequence[tuple[float, float]]
+
+
+@dataclass(frozen=True)
 class Chart:
     title: str
     x: Axis
@@ -60,6 +68,7 @@ class Chart:
     line: Sequence[tuple[float, float]] = ()
     x_marks: dict[str, float] = field(default_factory=dict)
     y_marks: Sequence[tuple[str, float]] = ()
+    lines: Sequence[Line] = ()
 
 
 def axis(values: Sequence[float], label: str, *, upright: bool = False, zero: bool = False) -> Axis:
@@ -68,7 +77,8 @@ def axis(values: Sequence[float], label: str, *, upright: bool = False, zero: bo
     if low > 0 and high > LOG_ABOVE * low and not zero:
         low, high = low / 1.5, high * 1.5
         powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-        marks = [(step * 10.0**power, power) for power in powers for step in (1, 3)]
+        steps = (1, 3) if len(powers) <= MAX_POWERS_WITH_THREES else (1,)
+        marks = [(step * 10.0**power, power) for power in powers for step in steps]
         ticks = [(mark, f"{mark:,.{max(0, -power)}f}") for mark, power in marks if low <= mark <= high]
         return Axis(low, high, start, end, ticks, f"{label}, log scale", is_log=True)
     margin = 0.08 * (high - low if high - low > 1e-6 * abs(high) else abs(high) or 1)
@@ -96,10 +106,10 @@ def scatter(
     x, y = axis(xs, x_label), axis([*ys, *limits, *[0] * zero], y_label, upright=True, zero=zero)
     marks = [("threshold", limit) for limit in limits]
     note += " Hollow points are not ranked." if any("unranked" in point.style for point in points) else ""
-    return Chart(title, x, y, note, points, _place_labels(points, x, y), y_marks=marks)
+    return Chart(title, x, y, note, points, place_labels(points, x, y), y_marks=marks)
 
 
-def _place_labels(points: Sequence[Point], x: Axis, y: Axis) -> list[tuple[float, float, str]]:
+def place_labels(points: Sequence[Point], x: Axis, y: Axis) -> list[tuple[float, float, str]]:
     """Each label goes in the first free place beside its point, or is left to the hover text."""
     taken: list[Box] = [(x(point.x) - 5, y(point.y) - 5, 10, 10) for point in points]
     labels = []

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from genbench import metrics
-from genbench.report import charts, pages, tradeoffs, wording
+from genbench.report import charts, decision_chart, decision_wording, pages, tradeoffs, wording
 from genbench.report.answers import answers
 from genbench.report.comparison import Comparison, Entry, Group, Table, prices_by_currency
 from genbench.report.rows import headline_scores
@@ -23,6 +23,8 @@ def render(made: Comparison) -> str:
         answers=answers,
         longest_bar=_longest_bar,
         standings=STANDING,
+        tell=decision_wording,
+        cost_chart=decision_chart.chart(made.decision) if made.decision else None,
     )
 
 

@@ -13,6 +13,7 @@ from genbench.records import Record
 from genbench.report import buying, cost, differences, likeness, tradeoffs
 from genbench.report.buying import BreakEven, Quote
 from genbench.report.cost import Offer
+from genbench.report.decision import Decision
 from genbench.report.differences import Difference, SpeedMetric
 from genbench.report.likeness import Rules, in_words, might_be_mistaken
 from genbench.report.rows import Row
@@ -22,6 +23,8 @@ from genbench.tasks import TASKS
 from genbench.tasks.base import Task
 
 log = logging.getLogger(__name__)
+
+MAX_NAMED = 6
 
 
 class Standing(Record):
@@ -87,6 +90,7 @@ class Comparison:
     daily_volume: float | None = None
     is_sweep: bool = False
     across_models: bool = False
+    decision: Decision | None = None  # only of suites
 
     @property
     def entries(self) -> list[Entry]:
@@ -111,17 +115,30 @@ def build(
     daily_volume: float | None = None,
     is_sweep: bool = False,
     across_models: bool = False,
+    decision: Decision | None = None,
 ) -> Comparison:
-    for name in dict.fromkeys(offer.system for offer in offers):
-        if not any(row.answers_to(name) for row in rows):
-            known = "; ".join(list(dict.fromkeys(row.name for row in rows))[:6])
-            log.warning("The offer for %r matches no row, and is not used. Rows include: %s.", name, known)
+    _warn_of_unused(offers, rows, [machine.name for machine in decision.machines] if decision else [])
     context = _Context(Rules(rows, is_sweep, across_models), offers, daily_volume)
     tasks: dict[tuple[str, ...], list[Row]] = defaultdict(list)
     for row in sorted(rows, key=lambda row: list(TASKS).index(row.workload)):
         tasks[row.workload, row.scenario, "" if across_models else row.model, row.inputs].append(row)
     tables = [_table(members, context) for members in tasks.values()]
-    return Comparison(tables, daily_volume, is_sweep, across_models)
+    return Comparison(tables, daily_volume, is_sweep, across_models, decision)
+
+
+def _warn_of_unused(offers: Sequence[Offer], rows: Sequence[Row], machines: Sequence[str]) -> None:
+    """Warn once, since a seller's catalogue lists hundreds of machines that were not run."""
+    names = [name for name in dict.fromkeys(offer.system for offer in offers) if name not in machines]
+    unused = [repr(name) for name in names if not any(row.answers_to(name) for row in rows)]
+    known = "; ".join(list(dict.fromkeys(row.suite or row.name for row in rows))[:MAX_NAMED])
+    if len(unused) == 1:
+        log.warning("The offer for %s matches no row, and is not used. Rows include: %s.", unused[0], known)
+    elif unused:
+        some = ", ".join(unused[:MAX_NAMED]) + " and others" * (len(unused) > MAX_NAMED)
+        log.warning(
+            "The offers for %d systems match no row, and are not used: %s. Rows include: %s.",
+            *(len(unused), some, known),
+        )
 
 
 def _table(rows: Sequence[Row], context: _Context) -> Table:

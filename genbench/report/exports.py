@@ -12,6 +12,8 @@ from genbench.report import wording
 from genbench.report.comparison import Comparison, Entry
 
 FORMULA_SIGNS = ("=", "+", "-", "@")
+# Spreadsheets refer to columns by position, so a new one goes at the end.
+FIRST_SCORES = ("vbench", "clip", "fid", "wer", "word_accuracy")
 LATENCIES = ("mean", "p90", "p90_early_stopping")
 EVIDENCE = (
     *("workload", "model", "inputs", "scenario", "division", "precision", "engine", "system", "accelerator"),
@@ -24,9 +26,10 @@ def as_json(comparison: Comparison) -> str:
         entry.row.model_dump(mode="json") | entry.standing.model_dump(mode="json")
         for entry in comparison.entries
     ]
-    return json.dumps(
-        {"format_version": FORMAT_VERSION, "daily_volume": comparison.daily_volume, "rows": rows}, indent=2
-    )
+    fields: dict[str, Any] = {"format_version": FORMAT_VERSION, "daily_volume": comparison.daily_volume}
+    if comparison.decision:
+        fields["decision"] = comparison.decision.model_dump(mode="json")
+    return json.dumps(fields | {"rows": rows}, indent=2)
 
 
 def as_csv(comparison: Comparison) -> str:
@@ -68,7 +71,7 @@ def _cells(entry: Entry) -> dict[str, Any]:
         **fields(row, "samples", "samples_per_s", "tokens_per_s", "audio_s_per_s"),
         **{f"{name}_latency_s": getattr(row.latency_s, name) for name in LATENCIES},
         **fields(standing, "derived_samples_per_s_per_accelerator"),
-        **{name: row.scores.get(name) for name in METRICS},
+        **{name: row.scores.get(name) for name in FIRST_SCORES},
         "score_note": row.score_note,
         "cost": quote and ("incomplete" if quote.amount is None else quote.amount),
         "currency": quote and quote.currency,
@@ -83,4 +86,6 @@ def _cells(entry: Entry) -> dict[str, Any]:
         "checkable": row.checkable,
         "tolerances": wording.tolerances(row),
         "unbeaten_on": " ".join(standing.unbeaten_on),
+        "suite": row.suite,
+        **{name: row.scores.get(name) for name in METRICS if name not in FIRST_SCORES},
     }

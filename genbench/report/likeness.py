@@ -58,7 +58,7 @@ class Rules:
 
     def differing(self, row: Row, other: Row) -> dict[str, str]:
         """Describe each field that keeps two rows from being ranked together."""
-        changes = _unequal(self.basis(row), self.basis(other), "unset")
+        changes = unequal(self.basis(row), self.basis(other), "unset")
         if "negative_prompt" in changes:
             changes["negative_prompt"] = "negative_prompt differs"
         if "workload" in changes:
@@ -77,7 +77,7 @@ def _baseline_outputs(row: Row) -> str | None:
     return row.raw.scores.baseline.outputs if row.raw.scores and row.raw.scores.baseline else None
 
 
-def _unequal(ours: dict[str, Any], theirs: dict[str, Any], absent: str) -> dict[str, str]:
+def unequal(ours: dict[str, Any], theirs: dict[str, Any], absent: str) -> dict[str, str]:
     names = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
     return {name: f"{name} {ours.get(name, absent)}, not {theirs.get(name, absent)}" for name in names}
 
@@ -107,7 +107,7 @@ def flags(row: Row, other: Row) -> Iterator[str]:
         ):
             yield f"Its {label} differs from that of {other.name}."
     if row.server and other.server and row.server != other.server:
-        changes = _unequal(row.server, other.server, "unknown").values()
+        changes = unequal(row.server, other.server, "unknown").values()
         yield f"Its server differs from that of {other.name}: {'; '.join(changes)}."
     if row.model == other.model and len({one.raw.hashes.get("model") for one in (row, other)} - {None}) > 1:
         yield f"Its model has the same name as that of {other.name}, but other files."

@@ -13,7 +13,7 @@ from genbench.mlperf.benchmarks import BENCHMARKS
 from genbench.names import Scenario, TaskName
 from genbench.records import Finished, Limits, Record, Run, Scores, Startup
 from genbench.report.hardware import is_same_hardware
-from genbench.result import Interval, Latency, Result, Verdict
+from genbench.result import Check, Interval, Latency, Result, Verdict
 from genbench.store import RunFolder
 from genbench.tasks import TASKS
 from genbench.tasks.base import Task
@@ -40,12 +40,15 @@ class Raw(Record):
     host: str = ""
     folder: Path | None = None
     missed_checks: set[str] = Field(default_factory=set)
+    checks: list[Check] = Field(default_factory=list)
+    suite_source: str = ""  # the suite's folder, as it was named
 
 
 class Row(Record):
     name: str
     kind: Literal["run", "published", "mlperf-folder"]
     source: str
+    suite: str | None = None  # the name of the suite that it is a workload of
     provenance: str
     result_id: str | None = None
     mlperf_round: str | None = None  # of a published row, such as "v6.1"
@@ -106,20 +109,20 @@ class Row(Record):
         return self.system
 
     def answers_to(self, name: str) -> bool:
-        """Whether `name` is the row's own name, folder, result ID or hardware."""
-
-        def tidy(text: str) -> str:
-            return " ".join(text.casefold().replace("\xd7", "x").split()).removeprefix("./").rstrip("/\\")
-
+        """Whether `name` is the row's own name, folder, suite, result ID or hardware."""
         if (
             self.accelerator
             and self.accelerators
             and is_same_hardware(name, self.accelerator, self.accelerators)
         ):
             return True
-        return tidy(name) in [
-            tidy(own) for own in (self.name, self.source, self.result_id, self.hardware) if own
-        ]
+        names = (self.name, self.source, self.suite, self.raw.suite_source, self.result_id, self.hardware)
+        return tidy(name) in [tidy(own) for own in names if own]
+
+
+def tidy(name: str) -> str:
+    """Return a name or a path without the differences that people make in typing it."""
+    return " ".join(name.casefold().replace("\xd7", "x").split()).removeprefix("./").rstrip("/\\")
 
 
 def printable(text: object) -> str:
@@ -199,6 +202,7 @@ def from_run(folder: RunFolder) -> Row:
             hashes={"inputs": run.inputs.digest} | ({"model": weights.sha256} if weights else {}),
             host=run.settings.endpoint or run.machine.host,
             folder=folder.path,
+            checks=result.checks,
             missed_checks={check.name for check in result.checks if check.status == "missed"},
         ),
     )

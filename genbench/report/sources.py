@@ -4,13 +4,14 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from genbench.errors import InputError
 from genbench.mlperf import published
-from genbench.report.rows import Row, from_run
+from genbench.report.rows import Row, from_run, printable, tidy
 from genbench.store import RunFolder
+from genbench.suites import RECORD, is_suite, read_suite
 
 log = logging.getLogger(__name__)
 
@@ -23,11 +24,11 @@ def read(paths: Sequence[Path], published_filter: Sequence[str] | None = None) -
     seen: set[Path] = set()
     empty: list[Path] = []
     for path in paths:
-        places = _places(path)
+        places = _runs_and_results(path)
         fresh = [place for place in places if place.resolve() not in seen]
         seen.update(place.resolve() for place in places)
         new_rows = [row for place in fresh for row in _read(place)]
-        if not new_rows and fresh == places:
+        if not new_rows and fresh == places and not is_suite(path):
             empty.append(path)
         rows += new_rows
     if empty and not rows:
@@ -38,6 +39,7 @@ def read(paths: Sequence[Path], published_filter: Sequence[str] | None = None) -
     # `compare results/*` also names the baselines, and the folder that the last comparison was written to.
     if passed_over := [str(path) for path in empty if not (path / "comparison.json").is_file()]:
         log.warning("Passed over, for holding no result: %s.", ", ".join(passed_over))
+    rows = _named_by_suite(rows, suite_folders(paths))
     if published_filter is not None:
         rows += _published_beside(rows, _select(published.shipped(), published_filter))
     if not rows:
@@ -47,14 +49,49 @@ def read(paths: Sequence[Path], published_filter: Sequence[str] | None = None) -
 
 def run_folders(paths: Sequence[Path]) -> list[Path]:
     """Return the run folders at or under these paths, each once."""
-    places = {place.resolve(): place for path in paths for place in _places(path)}
+    places = {place.resolve(): place for path in paths for place in _runs_and_results(path)}
     return [place for place in places.values() if (place / "run.json").is_file()]
+
+
+def suite_folders(paths: Sequence[Path]) -> dict[str, Path]:
+    """Return the suites at or under these paths, by their folders' names, or their paths where two are equal."""
+    places = {place.resolve(): place for path in paths for place in _places(path) if is_suite(place)}
+    counts = Counter(tidy(real.name) for real in places)
+    return {
+        printable(real.name if counts[tidy(real.name)] == 1 else place): place
+        for real, place in places.items()
+    }
+
+
+def _workload_folders(suite: Path) -> list[Path]:
+    folders = (suite / workload.name for workload in read_suite(suite).workloads)
+    return [folder for folder in folders if (folder / "run.json").is_file()]
+
+
+def _runs_and_results(path: Path) -> list[Path]:
+    return [
+        one for place in _places(path) for one in (_workload_folders(place) if is_suite(place) else [place])
+    ]
+
+
+def _named_by_suite(rows: Sequence[Row], suites: Mapping[str, Path]) -> list[Row]:
+    owners = {
+        one.resolve(): (name, one) for name, suite in suites.items() for one in _workload_folders(suite)
+    }
+    named = []
+    for row in rows:
+        if row.raw.folder and row.raw.folder.resolve() in owners:
+            name, folder = owners[row.raw.folder.resolve()]
+            raw = row.raw.model_copy(update={"folder": folder, "suite_source": printable(folder.parent)})
+            row = row.model_copy(update={"name": f"{name}/{folder.name}", "suite": name, "raw": raw})
+        named.append(row)
+    return named
 
 
 def _places(path: Path) -> list[Path]:
     if not path.exists():
         raise InputError(f"{path} does not exist. Name a run folder, as a run prints it when it ends.")
-    if path.is_file() and (path.parent / "run.json").is_file():
+    if path.is_file() and ((path.parent / "run.json").is_file() or path.name == RECORD):
         return [path.parent]
     return list(_results_under(path)) if path.is_dir() else [path] * published.is_summary(path)
 
@@ -92,7 +129,10 @@ def _matches(term: str, row: Row) -> str | None:
 
 
 def _published_beside(rows: Sequence[Row], shipped: Sequence[Row]) -> list[Row]:
-    """Return the shipped rows of these rows' workloads: in the same scenario, where MLPerf has any."""
+    """Return the shipped rows of these rows' workloads: in the same scenario, where MLPerf has any.
+
+    A suite gets every scenario, since a row of any may stand in for a machine.
+    """
 
     def identity(row: Row) -> tuple[object, ...]:
         return row.result_id or (row.name, row.system), row.workload, row.scenario
@@ -101,6 +141,7 @@ def _published_beside(rows: Sequence[Row], shipped: Sequence[Row]) -> list[Row]:
         (row.workload, row.scenario) for row in shipped
     }
     unmatched = {row.workload for row in rows or shipped} - {workload for workload, _ in wanted}
+    unmatched |= {row.workload for row in rows if row.suite}
     related = [row for row in shipped if (row.workload, row.scenario) in wanted or row.workload in unmatched]
     if not related:
         log.warning("No published result%s matches all of --published.", " of these tasks" if rows else "")
@@ -109,7 +150,7 @@ def _published_beside(rows: Sequence[Row], shipped: Sequence[Row]) -> list[Row]:
 
 
 def _results_under(folder: Path, depth: int = 0) -> Iterator[Path]:
-    if (folder / "run.json").is_file() or published.is_result(folder):
+    if (folder / "run.json").is_file() or is_suite(folder) or published.is_result(folder):
         yield folder
     elif depth < MAX_DEPTH and os.access(folder, os.R_OK | os.X_OK):
         for child in sorted(folder.iterdir()):

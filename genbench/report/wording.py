@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from genbench import metrics
 from genbench.report.buying import BreakEven, Quote
 from genbench.report.comparison import Comparison, Entry, Table
-from genbench.report.cost import HOUR_S, money
+from genbench.report.cost import HOUR_S, Offer, money
 from genbench.report.differences import Difference
 from genbench.report.rows import Row, headline_scores
 
@@ -133,9 +133,15 @@ def price(quote: Quote) -> str:
     return "incomplete" if quote.amount is None else f"{money(quote.amount)} {quote.currency}"
 
 
+def is_spot(quote: Quote) -> bool:
+    return bool(quote.amount and quote.offer and quote.offer.is_spot)
+
+
 def terms(quote: Quote) -> str:
-    if (offer := quote.offer) is None:
-        return ""
+    return offer_terms(quote.offer) if quote.offer else ""
+
+
+def offer_terms(offer: Offer) -> str:
     rate = f"{money(offer.price_per_hour)} {offer.currency or ''}".strip() if offer.price_per_hour else ""
     rate += f" per {offer.unit}" if rate and offer.unit else ""
     rate += f" \xd7 {offer.count}" if offer.unit == "accelerator-hour" and offer.count else ""
@@ -149,10 +155,12 @@ def buy_or_rent(point: BreakEven | None) -> str:
     if point.missing:
         return f"incomplete: {'; '.join(point.missing)}"
     if point.never or point.utilisation is None:
-        return "renting is cheaper at any utilisation"
-    if point.is_lower_bound:
-        return f"buying needs at least {point.utilisation:.0%} utilisation; more, once wall power is counted"
-    return f"buying is cheaper above {point.utilisation:.0%} utilisation"
+        text = "renting is cheaper at any utilisation"
+    elif point.is_lower_bound:
+        text = f"buying needs at least {point.utilisation:.0%} utilisation; more, once wall power is counted"
+    else:
+        text = f"buying is cheaper above {point.utilisation:.0%} utilisation"
+    return text + " (the rent is a spot price)" * point.against_spot
 
 
 def energy(row: Row) -> str:

@@ -6,10 +6,11 @@ import shutil
 import numpy as np
 
 from genbench import stats
-from genbench.report import comparison
+from genbench.report import comparison, decision, machines
 from genbench.report.cost import Offer
 from genbench.report.rows import Raw, Row
 from genbench.result import Latency
+from genbench.suites import Suite
 
 SPEECH_ACCURACY = "Word Error Rate: 2.1%, accuracy=97.9%"
 
@@ -54,6 +55,38 @@ def offer(system="a", price=12.0, **changes):
 
 def standings(*rows, **options):
     return {entry.row.name: entry.standing for entry in comparison.build(rows, **options).entries}
+
+
+def workload(suite, name, seconds, wobble=0.0, **changes):
+    """A suite's run whose samples take that long on average, give or take that share."""
+    made = row(f"{suite}/{name}", [seconds * (1 + wobble * (-1) ** n) for n in range(8)], suite=suite)
+    latency = made.latency_s.model_copy(update={"p99": seconds * (1 + wobble)})
+    return made.model_copy(update={"latency_s": latency} | changes)
+
+
+def decided(rows, offers, plan, others=(), **options):
+    """The decision between the suites of these rows. `plan` has the fields of each workload."""
+    demands = [machines.Demand(**{"task": "video"} | fields) for fields in plan]
+    suites = [
+        machines.Machine(
+            name,
+            f"results/{name}",
+            {one.name.split("/")[1]: one for one in rows if one.suite == name},
+            demands,
+        )
+        for name in dict.fromkeys(one.suite for one in rows)
+    ]
+    return decision.decide(suites, [*rows, *others], offers, **options)
+
+
+def suite_folder(folder, plan, **runs):
+    """A suite of copies of these runs. A workload of the plan that has none was never begun."""
+    folder.mkdir(parents=True)
+    record = Suite(created="2026-03-01T12:00:00", command="genbench suite", planned=plan, workloads=plan)
+    (folder / "suite.json").write_text(record.model_dump_json())
+    for name, source in runs.items():
+        shutil.copytree(source, folder / name)
+    return folder
 
 
 def mlperf_folder(folder, samples, seconds, accuracy="{'vbench_score': 70.5}", **logged):
