@@ -15,6 +15,12 @@ WAYS: dict[Way, str] = {"on_demand": "On demand", "always_on": "Always on", "own
 PAID: dict[Way, str] = {"on_demand": "rented on demand", "always_on": "rented always on", "owned": "bought"}
 VENDORS_RESULT = "a vendor's tuned result"
 MAX_POINTS = 4
+MAX_REASONS = 3  # in the answer, which must fit one sheet
+
+
+def rounded(amount: float) -> str:
+    """Return an amount without its cents, where they are far below the noise of the timings."""
+    return f"{amount:,.0f}" if amount >= 100 else money(amount)
 
 
 def listed(names: Sequence[str]) -> str:
@@ -55,10 +61,12 @@ def answer(decision: Decision) -> Iterator[str]:
             "mixed_currencies": "Currencies are never converted: give every machine a price in the same one.",
         }
         yield f"{listed(eligible)} passed every workload. {remedies[decision.outcome]}"
-    for one in decision.machines:
-        if not one.eligible:
-            more = f" The table gives {len(one.reasons) - 1} more." if len(one.reasons) > 1 else ""
-            yield f"{one.name} is not eligible: {one.reasons[0]}{more}"
+    rejected = [one for one in decision.machines if not one.eligible]
+    for one in rejected[:MAX_REASONS]:
+        more = " The table gives its other reasons." * (len(one.reasons) > 1)
+        yield f"{one.name} is not eligible: {one.reasons[0]}{more}"
+    if rest := rejected[MAX_REASONS:]:
+        yield f"Also not eligible: {listed([one.name for one in rest])}."
     stand_ins = [one for one in decision.machines if one.published and one.cheapest]
     if stand_ins and not (decision.tried and decision.tried[0].rank == 1):
         best = min(stand_ins, key=lambda one: (one.currency != stand_ins[0].currency, one.cost))
@@ -70,21 +78,22 @@ def answer(decision: Decision) -> Iterator[str]:
 
 def _recommendation(decision: Decision) -> Iterator[str]:
     best, *others = decision.tried
+    by_the_hour = best.cheapest == "on_demand" and not best.offers["on_demand"].minimum_s
     yield (
         f"That covers {volumes(decision.workloads)} a day, which takes "
-        f"{figure(best.busy_hours_per_day)} machine-hours."
+        f"{figure(best.busy_hours_per_day)} machine-hours." + " You pay for those hours alone." * by_the_hour
     )
     if others:
         extra = others[0].cost - best.cost
         yield (
-            f"The next machine, {others[0].name}, {_bill(others[0])}: {money(extra)} {best.currency} "
+            f"The next machine, {others[0].name}, {_bill(others[0])}: {rounded(extra)} {best.currency} "
             f"({extra / best.cost:,.{0 if extra > best.cost / 10 else 1}%}) more."
         )
     else:
         alone = not any(one.eligible and not one.published for one in decision.machines if one is not best)
         yield f"It is the only eligible machine{'' if alone else ' with a price'} of those that you ran."
     rest = [
-        f"{money(amount)} {best.currency} {_paid(way, is_spot(best, way))}"
+        f"{rounded(amount)} {best.currency} {_paid(way, is_spot(best, way))}"
         for way in best.offers
         if way != best.cheapest and (amount := getattr(best.monthly_cost, way))
     ]
@@ -94,14 +103,17 @@ def _recommendation(decision: Decision) -> Iterator[str]:
 
 def cautions(decision: Decision) -> Iterator[str]:
     """Yield what a reader must know before acting on the answer."""
-    for one in (one for one in decision.tried if one.name in (decision.recommended, *decision.tied)):
-        if is_spot(one, one.cheapest):
-            firm = [option for option in one.choices if not option.offer.is_spot]
-            risk = "The seller may take a spot machine back at any time, and lost work is not counted."
-            if firm:
-                bill = f"{money(monthly.cheapest(firm).per_month())} {one.currency} a month"
-                risk += f" Without a spot price, {one.name} costs {bill}."
-            yield risk
+    leaders = [one for one in decision.tried if one.name in (decision.recommended, *decision.tied)]
+    if any(is_spot(one, one.cheapest) for one in leaders):
+        yield "The seller may take a spot machine back at any time, and lost work is not counted."
+        firm = [
+            (option, one.name) for one in decision.tried for option in one.choices if not option.offer.is_spot
+        ]
+        if firm:
+            option, name = min(firm, key=lambda pair: pair[0].per_month())
+            bill = f"{rounded(option.per_month())} {decision.currency} a month"
+            yield f"Without spot prices, the lowest cost is {bill}, for {name}, {PAID[option.way]}."
+    for one in leaders:
         if one.cheapest == "owned" and (gap := power_gap(one)):
             yield f"Owning {one.name} will cost more than is shown: {gap}."
     if decision.recommended and (rough := [one.name for one in decision.tried[:2] if not one.interval]):
@@ -129,7 +141,7 @@ def _paid(way: Way, spot: bool) -> str:
 
 def _a_month(machine: Candidate) -> str:
     bound = "at least" if machine.cheapest == "owned" and power_gap(machine) else "about"
-    return f"{bound} {money(machine.cost)} {machine.currency} a month"
+    return f"{bound} {rounded(machine.cost)} {machine.currency} a month"
 
 
 def _bill(machine: Candidate) -> str:
@@ -153,7 +165,11 @@ def power_gap(machine: Candidate) -> str:
         return "its power was not measured, so no electricity is counted"
     if machine.offers["owned"].electricity_per_kwh is None:
         return "its offer has no electricity price, so no electricity is counted"
-    return "only part of its power was measured, not all at the wall" if machine.power == "partial" else ""
+    return (
+        "only part of its power was measured, so some electricity is not counted"
+        if machine.power == "partial"
+        else ""
+    )
 
 
 def standing(machine: Candidate) -> str:
@@ -164,12 +180,12 @@ def standing(machine: Candidate) -> str:
 
 def amount(machine: Candidate, way: Way) -> str:
     value = getattr(machine.monthly_cost, way)
-    return "" if value is None else f"{money(value)} {machine.currency}"
+    return "" if value is None else f"{rounded(value)} {machine.currency}"
 
 
 def under_amount(machine: Candidate, way: Way) -> list[str]:
     """Return what qualifies a cost in the table."""
-    ends = list(dict.fromkeys(map(money, machine.interval or ()))) if way == machine.cheapest else []
+    ends = list(dict.fromkeys(map(rounded, machine.interval or ()))) if way == machine.cheapest else []
     marks = {"spot price": is_spot(machine, way), "or more": way == "owned" and bool(power_gap(machine))}
     return [" to ".join(ends)] * (len(ends) > 1) + [text for text, holds in marks.items() if holds]
 
@@ -179,7 +195,7 @@ def remarks(machine: Candidate) -> Iterator[str]:
     if machine.published:
         yield f"Its speed is {VENDORS_RESULT}, published by MLPerf."
     if gap := power_gap(machine):
-        yield f"Owned: {gap}."
+        yield f"Owning it costs more than is shown: {gap}."
     if machine.missing:
         yield f"An incomplete offer is not used: {'; '.join(machine.missing)}."
 

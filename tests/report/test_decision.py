@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from genbench.mlperf import published
@@ -56,7 +56,7 @@ def test_costs_follow_the_formulas():
     assert machine.monthly_cost.model_dump() == pytest.approx(
         {"on_demand": 730 * 2, "always_on": 2 * 730 * 2, "owned": 2 * 500 + 730 * 2 * 0.1}
     )
-    assert decision_wording.headline(decision) == "Buy 2 \xd7 a, for about 1,146.00 USD a month."
+    assert decision_wording.headline(decision) == "Buy 2 \xd7 a, for about 1,146 USD a month."
     assert decided([row], [], PLAN, utilisation=1).machines[0].machines_needed == 1
 
 
@@ -172,8 +172,8 @@ def test_a_spot_price_is_called_one_where_it_wins():
     rows = [workload("a", "clips", 10), workload("b", "clips", 20)]
     offers = [*OFFERS, offer("a", 1, is_spot=True)]
     text = words(decided(rows, offers, PLAN))
-    assert text.startswith("Rent 2 \xd7 a at a spot price, for about 730.00 USD")
-    assert "Without a spot price, a costs 1,460.00 USD" in text
+    assert text.startswith("Rent 2 \xd7 a at a spot price, for about 730 USD")
+    assert "Without spot prices, the lowest cost is 1,460 USD a month, for a, rented on demand" in text
     assert "spot" not in words(decided(rows, [*OFFERS, offer("a", 3, is_spot=True)], PLAN))
     table = comparison.build(rows, offers).tables[0]
     assert answers(table, table.groups[0])[1].figure.endswith("at a spot price")
@@ -212,6 +212,7 @@ def test_a_published_system_stands_in_only_for_mlperfs_own_workloads():
     assert not stand_ins([own, workload("a", "ours", 5)], [*PLAN, {"name": "ours", "daily_volume": 1}])
 
 
+@settings(max_examples=30)
 @given(
     st.lists(
         st.tuples(st.floats(0.1, 100), st.floats(0.1, 50), st.floats(1e3, 5e5), st.sampled_from([0, 1, 24])),

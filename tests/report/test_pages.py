@@ -3,6 +3,7 @@
 import shutil
 import socket
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -10,8 +11,9 @@ import pytest
 from genbench import derive
 from genbench.report import charts, pages, run_page
 from genbench.store import RunFolder
+from genbench.suites import Workload
 from tests.report.conftest import HOSTILE
-from tests.report.made import history
+from tests.report.made import history, suite_folder
 
 CHROMIUMS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
 PLAY = """async video => {
@@ -194,3 +196,30 @@ def test_an_axis_has_distinct_ticks_and_holds_its_values(values):
     axis = charts.axis(values, "")
     assert 2 <= len({text for _, text in axis.ticks}) == len(axis.ticks) <= 8
     assert axis.low <= min(values) <= max(values) <= axis.high
+
+
+def test_the_decision_fits_a_phone_and_the_first_printed_sheet(genbench, tmp_path, visit):
+    runs, name = Path(__file__).parents[1] / "data" / "runs" / "format-2", "<img src=x> & [red]"
+    plan = [Workload(name="stills", task="image", daily_volume=2e7)]
+    suite_folder(tmp_path / "suites" / name, plan, stills=runs / "first")
+    for number in range(4):
+        suite_folder(tmp_path / "suites" / f"unsure-{number}", plan, stills=runs / "gated")
+    (tmp_path / "prices.csv").write_text(
+        "system,price_per_hour,unit,currency,date,purchase_price,lifetime_years\n"
+        f"{name},2,system-hour,USD,2026-03-01,30000,3\n"
+    )
+    assert f"Rent 1 \xd7 {name}" in genbench("compare", "suites", "--prices", "prices.csv").said
+    opened = visit(tmp_path / "results" / "comparison" / "comparison.html")
+    page = opened.page
+    assert page.locator("h1").inner_text().startswith(f"Rent 1 \xd7 {name} on demand")
+    assert (page.locator("img").count(), opened.faults) == (0, [])
+    assert page.locator("#decision polyline").count() == 2
+    assert page.locator("circle.break-even").count() == page.locator(".points li").count() > 0
+    page.set_viewport_size({"width": 375, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 375
+    page.emulate_media(media="print")
+    page.set_viewport_size(
+        {"width": 717, "height": 979}
+    )  # A4's width and Letter's height, inside the margins
+    page.evaluate("document.querySelector('#evidence').scrollIntoView({block: 'nearest'})")
+    assert page.evaluate("scrollY") == 0
