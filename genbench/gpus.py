@@ -83,7 +83,8 @@ def hidden_by() -> str | None:
 
 
 def install_command(build: str) -> str:
-    return f'uv pip install --reinstall "{TORCH}" torchvision --torch-backend {build}'
+    """uv knows where each build of PyTorch is kept."""
+    return f'pip install uv && python -m uv pip install --reinstall --torch-backend={build} "{TORCH}" torchvision'
 
 
 def remedy(gpu: Gpu, build: str) -> str:

@@ -65,14 +65,14 @@ def test_windows_and_macos(system):
 @pytest.mark.parametrize(
     ("driver", "capability", "build", "advice"),
     [
-        ("550.54", 9.0, "CUDA 13.0", "whl/cu126"),
-        ("575.51", 12.0, "CUDA 13.0", "whl/cu128"),
-        ("580.65", 12.0, "CUDA 12.6", "whl/cu130"),
-        ("580.65", 7.0, "CUDA 13.0", "whl/cu126"),
-        ("581.29", 8.9, "the CPU", "whl/cu130"),
+        ("550.54", 9.0, "CUDA 13.0", "--torch-backend=cu126"),
+        ("575.51", 12.0, "CUDA 13.0", "--torch-backend=cu128"),
+        ("580.65", 12.0, "CUDA 12.6", "--torch-backend=cu130"),
+        ("580.65", 7.0, "CUDA 13.0", "--torch-backend=cu126"),
+        ("581.29", 8.9, "the CPU", "--torch-backend=cu130"),
         ("515.65", 8.0, "CUDA 13.0", "515.65 is too old"),
         (None, None, "CUDA 13.0", "--gpus all"),
-        (None, None, "the CPU", "whl/cu130"),
+        (None, None, "the CPU", "--torch-backend=cu130"),
         ("580.65", 9.0, "CUDA 13.0", "failed to start"),
         ("535.10", 9.0, "CUDA 12.6", "failed to start"),
     ],
@@ -84,9 +84,9 @@ def test_the_remedy_fits_the_driver_and_the_card(driver, capability, build, advi
 def test_other_vendors_get_their_build_and_then_their_driver(monkeypatch):
     monkeypatch.setattr(gpus, "sys", type("sys", (), {"platform": "linux"}))
     amd, intel = Gpu("AMD", "card"), Gpu("Intel", "card")
-    assert "whl/rocm" in gpus.remedy(amd, "CUDA 13.0")
+    assert "--torch-backend=rocm" in gpus.remedy(amd, "CUDA 13.0")
     assert "/dev/kfd" in gpus.remedy(amd, "ROCm 7.2.1")
-    assert "whl/xpu" in gpus.remedy(intel, "the CPU")
+    assert "--torch-backend=xpu" in gpus.remedy(intel, "the CPU")
     assert "Level Zero" in gpus.remedy(intel, "XPU 20250301")
 
 
@@ -128,7 +128,7 @@ def test_an_unusable_gpu_is_said_once_with_its_install_command(unusable, monkeyp
     assert len(unusable) == 1
     assert "NVIDIA H100" in unusable[0]
     assert gpus.install_command("cu126") in unusable[0]
-    with pytest.raises(InputError, match="whl/cu126"):
+    with pytest.raises(InputError, match="--torch-backend=cu126"):
         machine.choose_device("cuda", here)
 
 

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from genbench.cli.console import plain
-from genbench.report import explanation
+from genbench.report import explanation, telemetry_charts
 from genbench.report.explanation import seconds
 from genbench.result import Accuracy, Performance, Result, Setup
 from genbench.store import RunFolder
@@ -93,6 +93,7 @@ def _speed(result: Result) -> Iterator[tuple[str, str]]:
             "Energy",
             f"{figures.joules_per_sample:.4g} J each, {figures.mean_watts:.0f} W: {figures.energy.scope}",
         )
+    yield from telemetry_charts.describe(figures.gpus)
 
 
 def _setup(setup: Setup) -> Iterator[tuple[str, str]]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from genbench import derive, metrics
 from genbench.records import Finished, Scores, Startup
-from genbench.report import charts, explanation, losses, pages, rows, wording
+from genbench.report import charts, explanation, losses, pages, rows, telemetry_charts, wording
 from genbench.report.attachments import Attachments
 from genbench.report.gallery import Gallery
 from genbench.report.wording import figure
@@ -30,6 +30,10 @@ def write(folder: RunFolder, result: Result) -> None:
         result=result,
         model=rows.model_name(folder.run),
         tiles=list(_tiles(result)),
+        gpu_facts=list(telemetry_charts.describe(result.performance.gpus)),
+        gpu_plots=list(
+            telemetry_charts.plots(history.timings[-1].usage.telemetry if history.timings else None)
+        ),
         charts=list(_charts(result, derive.timed_lines(folder, history))),
         gallery=shown,
         total=total,

@@ -123,7 +123,12 @@ def make(
     if announce:
         _announce(run, path)
     _check_room(family, profile, here, samples, timed, path)
-    return Plan(_fetched(run, family, checkers), family, path)
+    run = _fetched(run, family, checkers)
+    if not settings.endpoint and (
+        unusable := machine.unusable_gpu(options.device, here)
+    ):  # it has been said already
+        run = run.model_copy(update={"warnings": [unusable, *run.warnings]})
+    return Plan(run, family, path)
 
 
 def _fetched(run: Run, family: Family, checkers: Sequence[Checker]) -> Run:

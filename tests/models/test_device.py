@@ -1,4 +1,4 @@
-"""The engines on a real accelerator. benchmarks/gpu_check.py covers every optimisation."""
+"""The engines on a real accelerator. `genbench doctor --full` covers every optimisation."""
 
 import pytest
 
