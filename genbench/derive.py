@@ -56,7 +56,11 @@ def query_latencies(lines: Sequence[Finished]) -> list[float]:
 
 def unlike(line: Finished, expected: Mapping[int, Finished]) -> bool:
     """Whether the same sample gave another output there."""
-    return line.index in expected and expected[line.index].raw_sha256 != line.raw_sha256
+    if (other := expected.get(line.index)) is None:
+        return False
+    if line.decoded_sha256 and other.decoded_sha256:  # a server's files may differ in their metadata alone
+        return line.decoded_sha256 != other.decoded_sha256
+    return other.raw_sha256 != line.raw_sha256
 
 
 def problems(folder: RunFolder) -> list[str]:

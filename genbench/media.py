@@ -35,6 +35,12 @@ class Video:
         return np.stack([frame.to_ndarray(format="rgb24") for frame in self.frames])
 
 
+def suffix_of(data: bytes) -> str | None:
+    """The suffix that a file's first bytes call for, if it is not an MP4 or a PNG."""
+    marks = {WEBM_MARK: ".webm", b"GIF8": ".gif", b"RIFF": ".webp", b"\xff\xd8\xff": ".jpg"}
+    return next((suffix for mark, suffix in marks.items() if data.startswith(mark)), None)
+
+
 def write_video(path: Path, frames: np.ndarray, fps: int) -> None:
     """Encode uint8 RGB frames as MLPerf's reference does. Other encoder settings change the scores.
 

@@ -65,7 +65,7 @@ def make(
     if options.baseline:
         paced = None if limits.max_slowdown is None else traffic
         baseline, origin = baselines.named(options.baseline, name, inputs, checkers, paced)
-    server = remote.examine(wanted, profile, traffic, options) if options.endpoint else None
+    server = remote.examine(wanted, profile, traffic, options, given.samples) if options.endpoint else None
     choice = model_choice.choose(server.settings if server else wanted, profile, options, here, code)
     family, settings = choice.family, choice.family.settings
 
@@ -100,7 +100,7 @@ def make(
         system=server.system if server else None,
         assets=given.assets,
         deviations=deviations.of_task(settings, mlperf_model, inputs, judging, samples)
-        + (server.deviations if server else [])
+        + (server.deviations if server else deviations.of_declared(settings, profile, options.declare or ()))
         + deviations.of_method(settings, traffic, len(timed)),
         warnings=[*given.warnings, *(server.warnings if server else ()), *choice.warnings],
         target=target,

@@ -4,6 +4,7 @@ import ipaddress
 import json
 import logging
 import tomllib
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +18,7 @@ from genbench.errors import InputError, explain
 from genbench.mlperf import deviations
 from genbench.names import TaskName
 from genbench.options import Options, flag
-from genbench.records import Deviation, Generation, Profile, Settings, Traffic
-from genbench.run import selection
+from genbench.records import Deviation, Generation, Profile, Sample, Settings, Traffic
 from genbench.systems.endpoint import client, comfyui, dialects, discovery, workflow
 from genbench.tasks import TASKS
 
@@ -92,7 +92,9 @@ def _for_workflow(profile: Profile, path: Path, options: Options) -> Profile:
     return profile
 
 
-def examine(wanted: Settings, profile: Profile, traffic: Traffic, options: Options) -> Remote:
+def examine(
+    wanted: Settings, profile: Profile, traffic: Traffic, options: Options, samples: Sequence[Sample] = ()
+) -> Remote:
     system = read_system(options.system) if options.system else None
     task, declared = tasks.create(wanted), options.declare or []
     in_flight = comfyui.REQUESTS_AT_ONCE if options.workflow else task.requests_at_once
@@ -104,7 +106,7 @@ def examine(wanted: Settings, profile: Profile, traffic: Traffic, options: Optio
         "batch_size": options.batch_size or at_once,
     }
     settings = wanted.model_copy(update=changes)
-    rows = () if task.takes_audio else selection.load(task, profile, options, wanted.seed)[0].samples
+    rows = () if task.takes_audio else samples
     if options.workflow:
         settings = _with_workflow(settings, options.workflow, options)
         comfyui.check_sendable(settings, rows)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from genbench import progress, threads
+from genbench import media, progress, threads
 from genbench.assets import digest
 from genbench.drivers.loadgen import Completed
 from genbench.errors import BrokenOutput
@@ -100,6 +100,7 @@ class Writer:
         path = self.folder.outputs / f"{sample.index:05}{self.task.suffix}"
         data, problem, kept, decoded = output.data, output.problem, False, None
         if isinstance(data, bytes) and not problem:  # as a server encoded it, so it is kept as it came
+            path = path.with_suffix(media.suffix_of(data) or path.suffix)
             path = path if self.keep else path.with_name(f".unkept{path.suffix}")
             write_whole(path, lambda scratch: scratch.write_bytes(output.raw().data))
             try:
