@@ -304,18 +304,19 @@ class Options(ScoringOptions, TrafficOptions, SystemOptions, GenerationOptions):
     )
     batch_size: Count | None = option(
         None,
-        "The most samples that one replica works on at once, or that Offline sends an endpoint at once.",
+        "The most samples that one replica works on at once, or that Offline sends an endpoint at once. "
+        "Default: the profile's; for Offline with --engine fast on a GPU, the largest that helps and fits.",
         commands="run serve estimate",
     )
     offload: Literal["auto", "none", "model", "layers"] = option(
         "auto",
-        "Keep whole networks, or all but one layer, in host memory. auto: only if the device is too small.",
+        "Keep all but one network, or all but two blocks, in host memory. auto: only if the device is too small.",
         tasks=PROMPTED,
     )
     optimise: str | None = option(
         None,
         "For --engine fast: optimisations to demand or forbid, such as compile,no-fused-qkv.",
-        commands="run serve",
+        commands="run serve fetch",
     )
     repeats: Annotated[int, Gt(0), Le(1000)] = option(
         1, "Outputs for each prompt, each from its own seed.", tasks=PROMPTED, commands="run score"
@@ -392,7 +393,7 @@ class Options(ScoringOptions, TrafficOptions, SystemOptions, GenerationOptions):
     )
     sample_timeout: Positive | None = option(
         None,
-        "Give up when no sample finishes for this long. Default: ten times the warm-up, and at least 10m.",
+        "Give up when no sample finishes for this long. Default: ten times a batch's time, and at least 10m.",
         commands="run resume audit",
         parse=seconds,
     )

@@ -91,6 +91,8 @@ class Needs(Record):
 
     parameters: dict[str, int] = {}  # by network; empty: read from the model
     working_gb: float = 0  # activations for one sample in a 16-bit dtype; an estimate. 0: from its size
+    vae_gb: float = 0  # to decode one sample in fp32, where that is more. The VAE may then be tiled
+    max_batch_size: PositiveInt | None = None  # beyond which the fast engine gains little on an accelerator
     download_gb: float = 0
 
 
@@ -145,7 +147,10 @@ class Settings(Record, SystemOptions):  # type: ignore[misc]
     dtype_given: bool = False  # by the user; a fast engine then keeps to it
     device: str = "cpu"
     offload: Offload = "none"
+    park_text_encoder: bool = False  # on the host between prompts, though nothing else is offloaded
+    tile_vae: bool = False
     batch_size: PositiveInt = 1
+    given: tuple[str, ...] = ()  # of offload and batch_size, those that the user set, which no retry changes
     poll_s: PositiveFloat = 0.1
     request_timeout_s: PositiveFloat | None = None  # of an endpoint; None: set by the warm-up
     workflow: dict[str, Any] | None = None  # ComfyUI's, as the file held it
@@ -169,6 +174,12 @@ class Settings(Record, SystemOptions):  # type: ignore[misc]
             return self.generation.seed
         kind, _, number = (self.latent or "seed:0").partition(":")
         return int(number) if kind == "seed" and number.isdecimal() else DEFAULT_SEED
+
+    def moves(self, network: str) -> bool:
+        """Whether the network of this name lives on the host, and visits the device to run."""
+        if self.offload == "none":
+            return self.park_text_encoder and network.startswith("text_encoder")
+        return "vae" not in network  # its weights are small beside its work, and pipelines cast them in place
 
     def split(self) -> tuple[int, int]:
         """Over how many ranks a sample's guidance passes are spread, and over how many its tokens."""
@@ -270,7 +281,7 @@ class Scores(Record):
 
 
 class Run(Record):
-    """run.json: written first and never changed."""
+    """run.json: written first. Only a smaller memory plan changes it, before any output is made."""
 
     format_version: int = FORMAT_VERSION
     created: str

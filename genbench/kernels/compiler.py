@@ -16,7 +16,7 @@ from genbench.errors import first_line
 
 T = TypeVar("T")
 
-MAX_GRAPHS = 128  # of one function: SDXL's UNet has a dozen shapes of residual block
+MAX_GRAPHS = 1024  # of one function: SDXL's UNet has a dozen shapes of residual block for each size of image
 RUNS_BEFORE_CAPTURE = 2  # libraries allocate and choose kernels at first use, which a graph cannot record
 
 
@@ -45,7 +45,7 @@ def unavailable(device: torch.device) -> str | None:
 def compiling() -> Iterator[None]:
     """Surround the first calls of compiled functions. The compiler's failures become CompileError."""
     try:
-        with torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS):
+        with torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS, accumulated_recompile_limit=MAX_GRAPHS):
             yield
     except torch._dynamo.exc.TorchDynamoException as error:
         cause = getattr(error, "inner_exception", error)  # Dynamo wraps the compiler's

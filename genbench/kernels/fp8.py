@@ -35,8 +35,8 @@ def check(device: torch.device) -> None:
         raise InputError("--dtype fp8 needs torchao. Install it with: pip install 'genbench[fp8]'")
 
 
-def quantize(blocks: list[Any], device: torch.device) -> None:
-    """Quantize one block at a time on the device, after which each goes back to where it was."""
+def quantize(blocks: list[Any], device: torch.device, home: torch.device) -> None:
+    """Quantize one block at a time on the device, after which each goes to `home`."""
     from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
     config = Float8DynamicActivationFloat8WeightConfig(
@@ -45,7 +45,6 @@ def quantize(blocks: list[Any], device: torch.device) -> None:
     if not any(_suits(module, name) for block in blocks for name, module in block.named_modules()):
         raise InputError(f"--dtype fp8 needs layers whose widths are multiples of {ALIGNMENT}. Use another.")
     for block in blocks:
-        home = next(block.parameters()).device
         quantize_(block.to(device), config, filter_fn=_suits)
         block.to(home)
 

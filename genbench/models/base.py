@@ -28,6 +28,13 @@ TORCH_DTYPES: dict[Dtype, torch.dtype] = {
 }
 
 
+WARM_UP_INDEX = -1  # of a sample that only has to build the kernels, for a family that `abridges_warm_up`
+
+
+def is_denoiser(network: str) -> bool:
+    return network.startswith(("transformer", "unet"))
+
+
 @dataclass(frozen=True)
 class Placement:
     device: torch.device
@@ -122,6 +129,8 @@ class Family(ABC):
 
     required: ClassVar[tuple[str, ...]] = ()  # the fields of Generation that a profile must set
     offloads: ClassVar[tuple[Offload, ...]] = ("none",)  # the ways in which it can be held, the fastest first
+    # Whether its engines leave most of a warm-up undone. They then report the stages_s of a whole sample.
+    abridges_warm_up: ClassVar[bool] = False
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

@@ -3,18 +3,20 @@
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 from pathlib import Path
+from statistics import fmean
 
 from genbench import progress, systems
 from genbench.drivers.loadgen import Completed, Sink, drive
 from genbench.drivers.settings import Test, expected_samples
 from genbench.inputs.audio import SAMPLE_RATE_HZ
 from genbench.mlperf.benchmarks import BENCHMARKS
-from genbench.models.base import Family, Output, Request
+from genbench.models.base import WARM_UP_INDEX, Family, Output, Request
 from genbench.records import Sample, Startup, Traffic
 from genbench.systems.base import System, complete
 
@@ -25,6 +27,7 @@ MIN_TIMEOUT_S = 600
 TIMEOUT_WARM_UPS = 10
 CALIBRATION_S = 10
 BRIEF_S = 30
+MAX_SHAPES = 8  # of output that are warmed up; compiling for each takes minutes
 
 
 @dataclass
@@ -64,6 +67,9 @@ class Bench:
         self.chosen_timeout_s = timeout_s
         self.timeout_s = timeout_s or WARM_UP_TIMEOUT_S
         self.warm_up_s = 0.0
+        self.abridges = family.abridges_warm_up and not family.settings.endpoint
+        self._batch_s = 0.0  # of one full batch on every replica, with none of its work left out
+        self._windows = 1.0  # of BRIEF_S, in the mean sample
         self.counts_tokens = False
         self.loadgen_name = BENCHMARKS[family.settings.workload].name
         self._spares = 0
@@ -73,9 +79,8 @@ class Bench:
         spares, requests = [], {}
         for sample in islice(cycle(reversed(samples)), count):
             self._spares += 1
-            spare = sample.model_copy(
-                update={"index": -self._spares, "text": f"{self._spares}. {sample.text}"}
-            )
+            index = WARM_UP_INDEX if brief and self.abridges else WARM_UP_INDEX - self._spares
+            spare = sample.model_copy(update={"index": index, "text": f"{self._spares}. {sample.text}"})
             if sample.index not in requests:  # each clip is in memory once, however often it is sent
                 request = self.family.request(spare)
                 first = tuple(window[: BRIEF_S * SAMPLE_RATE_HZ].copy() for window in request.audio[:1])
@@ -84,22 +89,39 @@ class Bench:
         return complete(self.system, spares, self.timeout_s)
 
     def warm_up(self, samples: Sequence[Sample]) -> None:
-        """One full batch on every replica. Of a long clip, the first 30 s use the same kernels as all of it."""
+        """One full batch on every replica, cut to what builds the kernels.
+
+        Of a long clip, the first 30 s use the same kernels as all of it. A diffusion engine leaves out most of its
+        passes, and gets a batch for each shape of output.
+        """
+        shapes = [
+            (sample.width, sample.height, bool(sample.image)) if self.abridges else () for sample in samples
+        ]
+        common, seconds = dict(Counter(shapes).most_common(MAX_SHAPES)), {}
         with progress.task("Warming up"):
             began = time.perf_counter()
-            outputs = self._spare_outputs(samples, self.system.capacity, brief=True)
+            for shape in common:
+                alike = [sample for sample, own in zip(samples, shapes, strict=True) if own == shape]
+                outputs = self._spare_outputs(alike, self.system.capacity, brief=True)
+                stages_s = sum(sum(output.stages_s.values()) for output in outputs) * self.abridges
+                seconds[shape] = stages_s / self.family.settings.workers or time.perf_counter() - began
             self.warm_up_s = time.perf_counter() - began
         self.counts_tokens = all(output.tokens for output in outputs)
-        windows = max(math.ceil((sample.seconds or 1) / BRIEF_S) for sample in samples)
-        self.timeout_s = self.chosen_timeout_s or max(
-            MIN_TIMEOUT_S, TIMEOUT_WARM_UPS * self.warm_up_s * windows
-        )
+        windows = [math.ceil((sample.seconds or 1) / BRIEF_S) for sample in samples]
+        self._batch_s, self._windows = fmean(seconds.values(), list(common.values())), fmean(windows)
+        longest_s = max(seconds.values()) * max(windows)
+        self.timeout_s = self.chosen_timeout_s or max(MIN_TIMEOUT_S, TIMEOUT_WARM_UPS * longest_s)
+
+    def sample_s(self, traffic: Traffic) -> float:
+        """Return the seconds that each sample adds to a run, roughly, going by the warm-up."""
+        at_once = 1 if traffic.scenario == "single-stream" else self.system.capacity
+        return self._batch_s * self._windows / at_once
 
     def calibrate(self, samples: Sequence[Sample], at_once: int) -> float:
         """Samples per second, roughly, when they arrive `at_once` at a time."""
         with progress.task("Calibrating"):
             began, rate, count = time.perf_counter(), 0.0, 0
-            while time.perf_counter() - began < min(CALIBRATION_S, 20 * self.warm_up_s) or not rate:
+            while time.perf_counter() - began < min(CALIBRATION_S, 20 * self._batch_s) or not rate:
                 count += len(self._spare_outputs(samples[: len(samples) - count % len(samples)], at_once))
                 rate = count / (time.perf_counter() - began)
         return rate

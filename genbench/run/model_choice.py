@@ -1,6 +1,7 @@
 """Chooses a run's profile and model, and how that model is held on this machine."""
 
 import logging
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from genbench.models.user import UserCode
 from genbench.names import BUILT_IN_ENGINES, TaskName
 from genbench.options import DECLARED, Options, flag
 from genbench.records import Machine, Needs, Profile, Sample, Settings
-from genbench.run import fit, remote, resolve
+from genbench.run import fit, memory, remote, resolve
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,11 @@ def needs_of(family: Family, profile: Profile) -> Needs:
     if needs.working_gb:
         working_gb = needs.working_gb * (working_gb / usual if usual else 1)
     parameters = needs.parameters if listed and needs.parameters else family.parameters()
-    return needs.model_copy(update={"parameters": parameters, "working_gb": working_gb})
+    # A video's VAE decodes a few frames at a time, so its memory follows the size of a frame.
+    vae_gb = (
+        needs.vae_gb * math.prod(settings.generation.size()) / max(math.prod(profile.generation.size()), 1)
+    )
+    return needs.model_copy(update={"parameters": parameters, "working_gb": working_gb, "vae_gb": vae_gb})
 
 
 def _check(family: Family, options: Options) -> None:
@@ -109,15 +114,16 @@ def choose(
     if not named:
         _check(family, options)
     comparable = same_architecture and resolve.same_shape(wanted.generation, profile.generation)
+    remarks = memory.remarks(family.settings)
     if not named:
-        return Choice(family, not options.random_weights, comparable)
+        return Choice(family, not options.random_weights, comparable, remarks)
     if declared:
         remark = f"{wanted.model} is declared to be {profile.model or profile.architecture}. That was not verified."
     elif same_architecture and profile.model and Path(str(wanted.model)).is_dir():
         remark = f"{wanted.model} has the size of {profile.model}, and is taken to be a copy of it."
     else:
-        return Choice(family, False, comparable)
-    return Choice(family, True, comparable, [remark])
+        return Choice(family, False, comparable, remarks)
+    return Choice(family, True, comparable, [remark, *remarks])
 
 
 def for_serving(task: TaskName, options: Options) -> Family:
@@ -125,6 +131,8 @@ def for_serving(task: TaskName, options: Options) -> Family:
     resolve.check_options(task, options)
     code, here = user_code(options), machine.describe()
     profile = choose_profile(task, options, here, device := machine.choose_device(options.device, here))
+    # The fast engine's large batches are Offline's: here they would add to each request's latency.
+    profile = profile.model_copy(update={"needs": profile.needs.model_copy(update={"max_batch_size": None})})
     family = choose(resolve.settings(profile, options, device), profile, options, here, code).family
     family.check_samples([Sample(index=0, text="")])
     fit.check_disks([room_for_model(family, profile)])

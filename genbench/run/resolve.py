@@ -1,5 +1,6 @@
 """The user's options, a profile and the machine, resolved into settings. Nothing is fetched here."""
 
+import math
 import re
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from genbench.mlperf.benchmarks import BENCHMARKS
 from genbench.names import BUILT_IN_ENGINES, Scenario, TaskName
 from genbench.options import GenerationOptions, Options, SystemOptions, TrafficOptions
 from genbench.records import Generation, Inputs, Machine, Needs, Profile, Settings, Traffic
-from genbench.run import fit, gating
+from genbench.run import fit, gating, memory
 from genbench.tasks import TASKS
 
 # What --set may name that Generation has a field for.
@@ -140,6 +141,22 @@ def _generation(profile: Profile, options: Options) -> Generation:
         raise InputError(f"--set is not valid: {explain(error)}.") from None
 
 
+def _picks_batch(task: TaskName, options: Options, device: str) -> bool:
+    """Whether the batch is the fast engine's to choose, as large as is of use and fits."""
+    free = options.engine == "fast" and not options.batch_size and not memory.shares_host_memory(device)
+    return free and scenario(task, options) == "offline"
+
+
+def _batch_size(profile: Profile, options: Options, device: str) -> int:
+    if not _picks_batch(profile.workload, options, device):
+        single = scenario(profile.workload, options) == "single-stream"
+        return options.batch_size or (1 if single else profile.batch_size)
+    largest = profile.needs.max_batch_size or profile.batch_size
+    if not options.samples and (options.rules == "mlperf" or options.mode == "accuracy"):
+        return largest
+    return min(largest, math.ceil((options.samples or profile.samples) / options.workers))
+
+
 def settings(profile: Profile, options: Options, device: str) -> Settings:
     """The settings before memory is considered: `fitted` may still offload, or shrink the batch."""
     generation, named = _generation(profile, options), _absolute(options.model) or profile.model
@@ -155,7 +172,7 @@ def settings(profile: Profile, options: Options, device: str) -> Settings:
     if (latent or "").startswith("seed:") and not re.fullmatch(r"seed:[0-9]{1,18}", str(latent)):
         raise InputError("The seed of --latent must be a whole number of at most 18 digits, as in seed:7.")
     names = [name.strip() for name in (options.optimise or "").split(",") if name.strip()]
-    single = scenario(profile.workload, options) == "single-stream"
+    given = {"offload": options.offload != "auto", "batch_size": options.batch_size}
     system = options.values(SystemOptions)
     if options.engine in BUILT_IN_ENGINES:
         system.setdefault("threads", profile.threads)
@@ -172,7 +189,9 @@ def settings(profile: Profile, options: Options, device: str) -> Settings:
         dtype=options.dtype or fit.default_dtype(profile, device),
         dtype_given=options.dtype is not None,
         device=device,
-        batch_size=options.batch_size or (1 if single else profile.batch_size),
+        offload="none" if options.offload == "auto" or options.endpoint else options.offload,
+        batch_size=_batch_size(profile, options, device),
+        given=tuple(name for name, value in given.items() if value),
         poll_s=options.poll_interval,
         request_timeout_s=options.request_timeout,
     )
@@ -185,7 +204,11 @@ def settings(profile: Profile, options: Options, device: str) -> Settings:
 
 
 def for_inputs(settings: Settings, inputs: Inputs, options: Options) -> Settings:
-    """MLPerf's limit on tokens suits its set and the bundled one. On the user's audio it would cut transcripts off."""
+    """Return the settings with no larger a batch than the inputs fill, and a limit on tokens that suits them."""
+    if _picks_batch(settings.workload, options, settings.device) and options.rules != "mlperf":
+        size = min(settings.batch_size, math.ceil(inputs.size / settings.workers))
+        settings = settings.model_copy(update={"batch_size": size})
+    # MLPerf's limit suits its set and the bundled one. On the user's audio it would cut transcripts off.
     own = not inputs.official and Path(inputs.source).is_absolute()
     limit = BENCHMARKS[settings.workload].profile.generation.max_tokens
     if own and not options.max_tokens and settings.generation.max_tokens == limit:
@@ -196,22 +219,20 @@ def for_inputs(settings: Settings, inputs: Inputs, options: Options) -> Settings
 
 
 def fitted(wanted: Settings, needs: Needs, subject: str, options: Options, machine: Machine) -> Settings:
-    offloads = fit.offloads(wanted.family, options.offload)
-    if wanted.device in ("cpu", "mps") and "none" not in offloads:
+    if memory.shares_host_memory(wanted.device) and wanted.offload != "none":
         raise InputError("--offload needs an accelerator with memory of its own. Leave it out.")
-    sizes = [wanted.batch_size] if options.batch_size else range(wanted.batch_size, 0, -1)
     processes = check_processes(wanted.device, wanted.workers * wanted.ranks)
     try:
-        offload, size = fit.arrange(needs, machine, wanted.device, wanted.dtype, offloads, sizes, processes)
+        return memory.choose(wanted, needs, machine, processes, exact=options.rules == "mlperf")
     except InputError as shortfall:
         others = ", ".join(fit.fitting_profiles(wanted.workload, machine, wanted.device)) or "none"
-        card, _ = fit.memory_needed(needs, "bf16", "none", 1)
+        whole = memory.held_whole(wanted).model_copy(update={"dtype": "bf16", "batch_size": 1})
+        card_gb = memory.footprint(needs, whole).device_bytes / memory.USABLE_SHARE / memory.GB
         download = f" and {needs.download_gb:g} GB of downloads" if needs.download_gb and wanted.model else ""
         raise InputError(
-            f"{subject} {shortfall}. Held whole in 16 bits, it takes an accelerator with {card / fit.GB:.0f} GB"
+            f"{subject} {shortfall}. Held whole in 16 bits, it takes an accelerator with {card_gb:.0f} GB"
             f"{download}. Use a larger machine, a smaller --batch-size, or a --profile that fits here: {others}."
         ) from None
-    return wanted.model_copy(update={"offload": offload, "batch_size": size})
 
 
 def _absolute(value: str | None) -> str | None:

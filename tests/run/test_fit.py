@@ -8,8 +8,8 @@ import torch
 from genbench import machine, profiles
 from genbench.errors import InputError
 from genbench.options import Options
-from genbench.records import Accelerator
-from genbench.run import fit, resolve
+from genbench.records import Accelerator, Inputs
+from genbench.run import fit, memory, resolve
 
 
 def host(card_gb=None, memory_gb=256, device="cuda:0"):
@@ -23,10 +23,81 @@ def settings(workload, here, **given):
     return resolve.fitted(wanted, profile.needs, "It", options, here)
 
 
-@pytest.mark.parametrize(("card_gb", "offload"), [(150, "none"), (85, "model"), (32, "layers")])
-def test_the_reference_video_is_offloaded_only_as_far_as_it_must_be(card_gb, offload):
-    found = settings("video", host(card_gb))
-    assert (found.offload, found.dtype) == (offload, "bf16")
+FAST, FP8 = {"engine": "fast"}, {"engine": "fast", "dtype": "fp8"}
+PARKED, TILED = "the text encoder on the host", "a tiled VAE"
+WAN_PLANS = [
+    (141, {}, []),
+    (141, FAST, []),
+    (85, {}, [PARKED]),  # an H100: 79 GiB
+    (80, {}, [PARKED, TILED]),
+    (80, {"rules": "mlperf"}, ["model offload"]),
+    (80, FAST, [PARKED]),
+    (80, FP8, []),
+    (48, FP8, [PARKED]),
+    (48, FAST, ["model offload"]),
+    (24, FAST, ["layers offload"]),
+    (24, FP8, ["layers offload"]),
+    (24, {}, ["layers offload", TILED]),
+    (141, {"offload": "model"}, ["model offload"]),
+    (141, {"offload": "layers"}, ["layers offload"]),
+]
+
+
+@pytest.mark.parametrize(("card_gb", "given", "words"), WAN_PLANS)
+def test_the_reference_video_is_offloaded_only_as_far_as_it_must_be(card_gb, given, words):
+    plan = settings("video", host(card_gb), **given)
+    assert (memory.in_words(plan).split(", ")[1:], plan.dtype) == (words, given.get("dtype", "bf16"))
+    assert bool(memory.remarks(plan)) == (TILED in words)
+
+
+def test_offload_none_keeps_even_the_text_encoder_on_the_card():
+    with pytest.raises(InputError, match="needs about 80 GB"):
+        settings("video", host(80), offload="none", **FAST)
+
+
+def test_each_retry_takes_a_plan_that_is_clearly_smaller():
+    here, needs = host(141), profiles.load("video", "reference").needs
+    plan, tried = settings("video", here), []
+    while plan := memory.smaller(plan, needs, here):
+        tried.append(memory.in_words(plan).removeprefix("batch 1, "))
+    assert tried == [
+        PARKED,
+        f"{PARKED}, {TILED}",
+        "model offload",
+        "layers offload",
+        f"layers offload, {TILED}",
+    ]
+    assert memory.smaller(settings("video", here, offload="model"), needs, here) is None
+
+
+@pytest.mark.parametrize(
+    ("card_gb", "given", "size"),
+    [
+        (141, FAST, 8),
+        (24, FAST, 2),
+        (141, {}, 4),
+        (None, FAST, 4),
+        (141, FAST | {"batch_size": 2}, 2),
+        (141, FAST | {"samples": 10, "workers": 2}, 5),
+        (141, FAST | {"scenario": "server"}, 4),
+    ],
+)
+def test_the_fast_engine_picks_its_offline_batch(card_gb, given, size, monkeypatch):
+    monkeypatch.setattr(resolve, "check_processes", lambda device, count: count)
+    assert settings("image", host(card_gb), **{"scenario": "offline"} | given).batch_size == size
+
+
+def test_that_batch_follows_free_memory_and_the_number_of_inputs(monkeypatch):
+    here, options = host(141), Options(scenario="offline", **FAST)
+    few = Inputs(name="own", source="own", size=3, digest="", official=None)
+    assert (
+        resolve.for_inputs(settings("image", here, scenario="offline", **FAST), few, options).batch_size == 3
+    )
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (40e9, 141e9))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
+    monkeypatch.setattr(resolve, "check_processes", lambda device, count: count)
+    assert settings("image", here, scenario="offline", **FAST).batch_size == 5
 
 
 def test_a_default_batch_shrinks_to_fit_and_a_stated_one_is_refused():
@@ -41,7 +112,7 @@ def test_a_default_batch_shrinks_to_fit_and_a_stated_one_is_refused():
     [
         ((None,), "mini", "there is no accelerator"),
         ((150,), "reference", "Card can run it"),
-        ((85, 32), "mini", "wan2.1-1.3b, wan2.2-5b"),  # nowhere to offload to
+        ((48, 32), "mini", "wan2.1-1.3b, wan2.2-5b"),  # nowhere to offload to
         ((48, 64, "mps"), "mini", "cannot hold reference"),
     ],
 )
@@ -72,6 +143,8 @@ def test_each_kind_of_accelerator_is_recorded(monkeypatch, kind, hip, backend):
     monkeypatch.setattr(getattr(torch, kind), "device_count", lambda: 2)
     monkeypatch.setattr(getattr(torch, kind), "get_device_properties", lambda number: card)
     monkeypatch.setattr(torch.version, "hip", hip)
+    for api in ("cuda", "xpu"):
+        monkeypatch.setattr(torch.version, api, "1" if api == kind and not hip else None)
     here = machine.describe()
     assert here.backend.startswith(backend)
     assert [machine.choose_device(name, here) for name in (None, kind, f"{kind}:1", "cpu")] == [

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from genbench.models.base import (
+    WARM_UP_INDEX,
     BatchEngine,
     Output,
     Placement,
     Request,
     Stopwatch,
 )
+from genbench.models.diffusion.rehearsal import abridged
 from genbench.records import Sample, Work
 
 if TYPE_CHECKING:
@@ -77,7 +79,7 @@ class PipelineEngine(BatchEngine):
 
     def arguments(self, texts: list[str]) -> dict[str, Any]:
         """For these prompts, with the settings of the running call's rows. Outside a call, with the run's."""
-        rows = self.requests or [Request(Sample(index=-1, text=None))] * len(texts)
+        rows = self.requests or [Request(Sample(index=WARM_UP_INDEX, text=None))] * len(texts)
         requests = [
             replace(row, sample=row.sample.model_copy(update={"text": text}))
             for row, text in zip(rows, texts, strict=True)
@@ -104,13 +106,15 @@ class PipelineEngine(BatchEngine):
         self.timesteps.clear()
         self.rows.clear()
         self.requests = batch
+        shortened = self.networks.values() if batch[0].sample.index == WARM_UP_INDEX else ()
         try:
-            with self.watch.stage("denoising"):
+            with self.watch.stage("denoising"), abridged(shortened, self.watch.now) as networks:
                 pixels = self.call([request.sample.text or "" for request in batch])
         finally:
             self.requests = ()
         stages = self.watch.collect(len(batch))
         stages["denoising"] -= sum(seconds for stage, seconds in stages.items() if stage != "denoising")
+        stages["denoising"] += sum(network.saved_s() for network in networks) / len(batch)
         timesteps = [torch.as_tensor(timestep).flatten()[0] for timestep in self.timesteps]
         work = Work(
             timesteps=[round(one) for one in torch.stack(timesteps).tolist()] if timesteps else None,

@@ -1,6 +1,6 @@
 """Any text-to-image, text-to-video or image-to-video pipeline of diffusers."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from pkgutil import resolve_name
 from typing import Any, ClassVar
@@ -11,7 +11,7 @@ from PIL import Image
 
 from genbench.errors import InputError
 from genbench.models import architectures, files, listing, random_weights
-from genbench.models.base import TORCH_DTYPES, Engine, Family, Placement, Request
+from genbench.models.base import TORCH_DTYPES, Engine, Family, Placement, Request, is_denoiser
 from genbench.models.diffusion import arguments, lora
 from genbench.models.diffusion.engine import PipelineEngine
 from genbench.models.diffusion.layout import Layout, Strides, refuse_quantized
@@ -19,6 +19,7 @@ from genbench.models.listing import Listing
 from genbench.names import TaskName
 from genbench.records import AssetRecord, Profile, Sample
 
+FAST = "genbench.models.diffusion.fast"  # imported only when it is used, as diffusers imports slowly
 PIPELINE_FILES = ("*.json", "*.safetensors", "*.txt", "*.model", "*.jinja")
 
 # From a denoiser's name and this rank's prediction, to both ranks' predictions in their order.
@@ -27,6 +28,7 @@ Gather = Callable[[str, torch.Tensor], Sequence[torch.Tensor]]
 
 class Diffusion(Family):
     offloads = ("none", "model", "layers")
+    abridges_warm_up = True
     optional: ClassVar[tuple[str, ...]] = ()  # the networks that a model may lack
     blocks: ClassVar[str] = (
         "genbench.models.diffusion.fast.blocks:Blocks"  # by path, as diffusers imports slowly
@@ -147,25 +149,22 @@ class Diffusion(Family):
             self.check_negative_prompt()
         if any(self.negative_prompt(sample) is None for sample in samples):
             self._check_guidance()
-        sizes = {self.size(sample) for sample in samples} - {self.size()}
-        for size in sorted(sizes):
+        for size in sorted({self.size(sample) for sample in samples} - {self.size()}):
             self.strides.check(*size, self.generation.frames)
-        compiles = self.settings.optimisations.get("compile", self.settings.device != "cpu")
-        if sizes and self.settings.engine == "fast" and compiles:
-            raise InputError(
-                "The fast engine compiles for one size, and these prompts have others. Add --optimise no-compile."
-            )
 
     def prepare(self) -> dict[str, AssetRecord]:
+        records = {}
+        if self.settings.optimisations:  # a small download that may fail goes before the large one
+            records = resolve_name(f"{FAST}.choice:fetch")(resolve_name(self.blocks)(self.settings))
         for name, network in self.networks.items():
             if network.startswith("transformers:") and self.model.weights(name):
                 refuse_quantized(self.model.config(f"{name}/config.json"), self.model.folder / name)
-        return super().prepare() | lora.records(self.loras)
+        return super().prepare() | lora.records(self.loras) | records
 
     def remarks(self, samples: Sequence[Sample]) -> list[str]:
         self.check_samples(samples)
         experts = {one.second_expert for one in self.loras}
-        remarks = []
+        remarks = resolve_name(f"{FAST}.choice:remarks")(self.settings) if self.settings.optimisations else []
         if experts == {False} and self.model.weights(lora.SECOND_EXPERT):
             remarks.append(
                 f"No LoRA changes the second expert. For that, add --lora PATH@{lora.SECOND_EXPERT}."
@@ -203,24 +202,25 @@ class Diffusion(Family):
         }
         return self.layout.assemble(parts | processors, folder, **arguments.configured(self.generation))
 
-    def pipeline(self, device: torch.device, dtype: torch.dtype) -> Any:
-        """The library's pipeline. Each network goes straight to the device, so the host need not hold all."""
+    def pipeline(self, device: torch.device, dtype: torch.dtype, on_host: Collection[str] = ()) -> Any:
+        """The library's pipeline. Each other network goes straight to the device, so the host need not hold all."""
         from genbench.kernels import networks
 
         parts = {name: self._tokenizer(name) for name in self.tokenizers}
         for name, kind in self.networks.items():
             if not self.model.weights(name):
                 continue
+            home = "cpu" if name in on_host else str(device)
             parts[name], missing = networks.load(
                 resolve_name(kind),
                 self.model.folder / name,
                 dtype=self.network_dtype(name, dtype),
-                device_map={"": str(device)},
+                device_map={"": home},
                 variant=self.model.variant(name),
             )
             if missing:  # the libraries would fill them with noise
                 raise InputError(f"{self.model.folder / name} lacks the weight {missing[0]}. Fetch it again.")
-            parts[name].to(device)  # buffers that are computed, not stored, start on the CPU
+            parts[name].to(home)  # buffers that are computed, not stored, start on the CPU
         pipeline = self.assemble(parts)
         lora.fuse(pipeline, self.loras)
         pipeline.set_progress_bar_config(disable=True)
@@ -275,19 +275,22 @@ class Diffusion(Family):
         return {name: network for name, network in networks.items() if network is not None}
 
     def load(self, placement: Placement) -> Engine:
-        offload = self.settings.offload
-        home = placement.device if offload == "none" else torch.device("cpu")
-        pipeline = self.pipeline(home, TORCH_DTYPES[self.settings.dtype])
-        kind = PipelineEngine
-        if self.settings.engine == "fast":
-            kind = resolve_name("genbench.models.diffusion.fast.engine:FastEngine")
-        engine = kind(self, pipeline, placement)  # first: offloading wraps whatever layers it finds
+        settings = self.settings
+        # A denoiser that becomes fp8 reaches the device one block at a time, so that it is never there in 16 bits.
+        on_host = [
+            name
+            for name in self.networks
+            if settings.moves(name) or (settings.dtype == "fp8" and is_denoiser(name))
+        ]
+        pipeline = self.pipeline(placement.device, TORCH_DTYPES[settings.dtype], on_host)
+        if settings.tile_vae:
+            pipeline.vae.enable_tiling()
+        kind = resolve_name(f"{FAST}.engine:FastEngine") if settings.engine == "fast" else PipelineEngine
+        engine = kind(self, pipeline, placement)  # first: offloading takes whatever layers it finds
         if placement.group is not None:
             resolve_name("genbench.models.diffusion.parallel:share")(engine, placement.group)
-        if offload == "model":
-            pipeline.enable_model_cpu_offload(device=placement.device)
-        elif offload == "layers":
-            _offload_layers(pipeline, placement.device)
+        if on_host:
+            resolve_name("genbench.models.diffusion.offload:place")(engine, placement.device)
         engine.start()
         return engine
 
@@ -297,15 +300,6 @@ class Diffusion(Family):
             given = self.arguments(pipeline, [self.request(sample)], self.latent)
             pixels = pipeline(**given, output_type="np", return_dict=False)[0][0]
             yield self.quantise(torch.from_numpy(pixels)).numpy()
-
-
-def _offload_layers(pipeline: Any, device: torch.device) -> None:
-    """As enable_sequential_cpu_offload does. That renames the CPU "cpu:0", on which accelerate fails."""
-    from accelerate import cpu_offload
-
-    for part in pipeline.components.values():
-        if isinstance(part, torch.nn.Module):
-            cpu_offload(part, device, offload_buffers=bool(list(part.parameters(recurse=False))))
 
 
 def _files(folders: tuple[str, ...], networks: tuple[str, ...], dtype: str) -> files.Files:

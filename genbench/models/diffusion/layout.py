@@ -10,6 +10,7 @@ import torch
 
 from genbench.errors import InputError, first_line
 from genbench.models import architectures, files, random_weights
+from genbench.models.base import is_denoiser
 from genbench.models.listing import Listing
 from genbench.names import TaskName
 
@@ -67,7 +68,7 @@ class Layout:
 
     @property
     def denoisers(self) -> tuple[str, ...]:
-        return tuple(name for name in self.networks if name.startswith(("transformer", "unet")))
+        return tuple(name for name in self.networks if is_denoiser(name))
 
     @property
     def task(self) -> TaskName | None:

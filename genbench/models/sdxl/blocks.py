@@ -21,7 +21,7 @@ from genbench.models.diffusion.fast.runner import (
 
 
 class SdxlBlocks(Blocks):
-    convolutional = True
+    convolutional = decodes_in_fp32 = True
     no_step_cache = "it needs one stack of transformer blocks, and diffusers has no cache for SDXL's UNet"
 
     def can_rewrite(self, block: Any) -> bool:

@@ -29,6 +29,7 @@ FEW_TOKENS = 2048  # in one batch; more than this keep a device busy
 
 class WanBlocks(Blocks):
     optimisations = ("short-text", "batched-guidance", "one-timestep")
+    decodes_in_fp32 = True
     no_step_cache = None
 
     def can_rewrite(self, block: Any) -> bool:

@@ -340,7 +340,7 @@ def scaled_product(left, right, scale_a, scale_b, bias=None, out_dtype=None, **u
 
 
 @BOTH
-@pytest.mark.parametrize("offload", ["none", "model"])
+@pytest.mark.parametrize("offload", ["none", "model", pytest.param("layers", marks=pytest.mark.slow)])
 def test_fp8_quantizes_the_blocks_and_stays_near(name, offload, reference, monkeypatch):
     torchao = pytest.importorskip("torchao.quantization")
     monkeypatch.setattr(fp8, "has_hardware", lambda device: True)

@@ -1,6 +1,8 @@
 """The accelerators' paths, on fakes: each is used when it agrees with the plain path, and left out when not."""
 
 import sys
+from copy import deepcopy
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +20,7 @@ from genbench.models.diffusion.family import Diffusion
 from genbench.models.diffusion.fast import choice, devices, rewrite
 from genbench.models.diffusion.trials import relative_error
 from genbench.models.sdxl.blocks import SdxlBlocks
+from genbench.records import Sample
 from tests.models.diffusion.test_fast import (  # noqa: F401
     BOTH,
     CPU,
@@ -170,7 +173,7 @@ def test_fp8_attention_is_used_only_when_asked_for_and_with_a_warning(hopper, in
     outputs = make(engine, PROMPTS[:1])
     assert "fp8-attention" in engine.optimisations
     assert closeness_db(outputs, in_bf16) > 30 and not equal(outputs, in_bf16)
-    assert "is unknown" in choice.remarks(engine.family.settings)[0]
+    assert "is unknown" in engine.family.remarks([Sample(index=0, text="a kite")])[0]
     assert not choice.remarks(settings("video"))
 
 
@@ -217,14 +220,21 @@ def hub_cache(tmp_path, monkeypatch):
     return state
 
 
+def kernels_fetched(optimise):
+    records = models.create(settings("video", optimise=optimise)).prepare()
+    return {name: record for name, record in records.items() if name.startswith("kernel ")}
+
+
 def test_a_hub_kernel_is_fetched_once_when_named_and_its_revision_recorded(hopper, hub_cache):
-    assert choice.fetch(settings("video", optimise="no-sage-attention")) == {}
+    assert kernels_fetched("no-sage-attention") == {}
     load("video", dtype="bf16")
     assert not hub_cache.downloads
-    records = choice.fetch(settings("video", optimise="sage-attention"))
+    records = kernels_fetched("sage-attention")
     assert list(records) == [f"kernel SageAttention/sage-attention@{'ab' * 20}"]
-    assert choice.fetch(settings("video", optimise="sage-attention")) == records
+    assert kernels_fetched("sage-attention") == records
     assert hub_cache.downloads == 1
+    with pytest.raises(InputError, match="no optimisation 'sage'"):
+        kernels_fetched("sage")
 
 
 def test_a_hub_kernel_that_cannot_be_fetched_names_the_remedy(hopper, hub_cache):
@@ -233,7 +243,7 @@ def test_a_hub_kernel_that_cannot_be_fetched_names_the_remedy(hopper, hub_cache)
 
     sys.modules["kernels"].install_kernel = offline
     with pytest.raises(InputError, match=r"no route.*genbench fetch"):
-        choice.fetch(settings("video", optimise="sage-attention"))
+        kernels_fetched("sage-attention")
 
 
 @pytest.mark.parametrize("blocks", ["", ",no-fused-blocks"])
@@ -252,6 +262,7 @@ def no_blocks_of_its_own(monkeypatch):
     monkeypatch.setattr(type(models.create(settings("video"))), "blocks", Diffusion.blocks)
 
 
+@pytest.mark.slow
 def test_any_pipelines_blocks_are_compiled_at_loading(no_blocks_of_its_own, quick_compiler, caplog):  # noqa: F811
     engine = load("video", optimise="compile", batch_size=1)
     compiled = len(quick_compiler)
@@ -281,23 +292,36 @@ class Copies(TorchDispatchMode):
 
 
 def test_the_unet_copies_nothing_to_another_layout(monkeypatch):
-    """With the CPU's attention kernel for cuDNN's: both read any strides, and write in the query's order."""
-    monkeypatch.setattr(
-        attention, "SDPBackend", SimpleNamespace(CUDNN_ATTENTION=attention.SDPBackend.FLASH_ATTENTION)
-    )
-    unet = random_weights.construct(architectures.find("sdxl-mini").networks["unet"]).eval()
-    text = torch.zeros(2, 77, unet.config.cross_attention_dim)
-    pooled = unet.add_embedding.linear_1.in_features - 6 * unet.config.addition_time_embed_dim
-    added = {"text_embeds": torch.zeros(2, pooled), "time_ids": torch.zeros(2, 6)}
+    """At SDXL's depth, with the CPU's attention kernel for cuDNN's: both read any strides."""
+    real = torch.nn.attention.sdpa_kernel
+    for owner in (attention, torch.nn.attention):
+        monkeypatch.setattr(owner, "sdpa_kernel", lambda backend: real(attention.SDPBackend.FLASH_ATTENTION))
+    whole = architectures.find("sdxl-base-1.0").networks["unet"]
+    narrow = {"block_out_channels": [32] * 3, "attention_head_dim": [2] * 3, "cross_attention_dim": 8}
+    stock = random_weights.construct(replace(whole, config=whole.config | narrow)).eval()
+    latent, text = seeded.normal("latent", (2, 4, 8, 8)), seeded.normal("text", (2, 77, 8))
+    added = {"text_embeds": torch.zeros(2, 1280), "time_ids": torch.zeros(2, 6)}
 
     def copies():
-        with torch.no_grad(), Copies() as counter:
-            unet(torch.zeros(2, 4, 8, 8), 1, text, added_cond_kwargs=added)
-        return counter.count
+        unet, blocks = deepcopy(stock), SdxlBlocks(settings("image"))
+        switches = choice.choose(blocks, CPU, rewrite.traits(blocks, [unet], latent.shape, {}))
+        switches.active.append("cudnn-attention")
+        rewrite.denoisers(blocks, [unet], CPU, switches)
+        for _ in range(2):  # the first is the kernel's trial
+            with torch.no_grad(), Copies() as counter:
+                output = unet(latent, 1, text, added_cond_kwargs=added)[0]
+        assert "cudnn-attention" in switches.active
+        return counter.count, output
 
-    assert copies()
-    blocks = SdxlBlocks(settings("image"))
-    switches = choice.choose(blocks, CPU, rewrite.traits(blocks, [unet], (1, 4, 8, 8), {}))
-    switches.active.append("cudnn-attention")
-    rewrite.denoisers(blocks, [unet], CPU, switches)
-    assert copies() == 0 and "cudnn-attention" in switches.active
+    after, actual = copies()
+    monkeypatch.setattr(
+        SdxlBlocks, "stacks", lambda self, network: []
+    )  # diffusers' own, and then its wrapper
+    monkeypatch.setattr(
+        attention,
+        "attend",
+        lambda *parts, module: attention.dispatch_attention_fn(*parts[:3], backend=parts[3]),
+    )
+    before, expected = copies()
+    assert (before, after) == (294, 0)
+    assert relative_error(actual, expected) < 1e-5

@@ -32,6 +32,7 @@ class Blocks:
 
     optimisations: ClassVar[tuple[str, ...]] = ()  # beside those of every family
     convolutional: ClassVar[bool] = False  # whether channels-last applies to the denoisers
+    decodes_in_fp32: ClassVar[bool] = False  # whatever the run's dtype
     no_step_cache: ClassVar[str | None] = "genbench has none for this model family"
 
     def __init__(self, settings: Settings) -> None:

@@ -41,18 +41,14 @@ def check(blocks: Blocks) -> None:
     device = torch.device(settings.device)
     if settings.dtype == "fp8":
         fp8.check(device)
-        if settings.offload == "layers":
-            raise InputError(
-                "--dtype fp8 does not work when layers are offloaded. Use another --dtype, or a card with room "
-                "for --offload model."
-            )
     choose(blocks, device, Traits())
 
 
-def fetch(settings: Settings) -> dict[str, AssetRecord]:
+def fetch(blocks: Blocks) -> dict[str, AssetRecord]:
     """Download the kernels that the user has named, and return their records."""
-    asked = [backend for name, backend in hub.BACKENDS.items() if settings.optimisations.get(name)]
-    return {name: record for backend in asked for name, record in hub.fetch(backend).items()}
+    asked = _switches(blocks).asked
+    named = [backend for name, backend in hub.BACKENDS.items() if asked.get(name)]
+    return {name: record for backend in named for name, record in hub.fetch(backend).items()}
 
 
 def remarks(settings: Settings) -> list[str]:
@@ -76,9 +72,13 @@ def flash_backend(settings: Settings, device: torch.device) -> str | None:
     )
 
 
+def _switches(blocks: Blocks) -> Switches:
+    return Switches(blocks.settings, (*COMMON, *blocks.optimisations))
+
+
 def choose(blocks: Blocks, device: torch.device, model: Traits) -> Switches:
     settings = blocks.settings
-    switches = Switches(settings, (*COMMON, *blocks.optimisations))
+    switches = _switches(blocks)
     use, on_cpu = switches.use, device.type == "cpu"
     dtype = TORCH_DTYPES[settings.dtype]
     small = unless(model.width >= MIN_WIDTH, "the model is too small to gain")
@@ -111,7 +111,6 @@ def choose(blocks: Blocks, device: torch.device, model: Traits) -> Switches:
         "compile",
         unless(model.has_blocks, "this model has no repeated blocks")
         or (stock and shared)
-        or unless(settings.offload != "layers", "layers are offloaded")
         or compiler.unavailable(device),
         unless(not on_cpu, "on a CPU, packed-weights and token-pieces do its work")
         or unless(device.type != "mps", "PyTorch's compiler for MPS is a prototype")
@@ -135,6 +134,7 @@ def choose(blocks: Blocks, device: torch.device, model: Traits) -> Switches:
         "bf16-vae",
         blocks.bf16_vae_unavailable(),
         unless(settings.dtype != "fp32", "the dtype is fp32")
+        or unless(blocks.decodes_in_fp32, "this model's VAE runs in 16 bits already")
         or unless(devices.has_fast_bf16(device), "it is for an accelerator with bf16"),
     )
     blocks.choose(switches, on_cpu, model)

@@ -2,10 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from pkgutil import resolve_name
 from typing import Any
 
@@ -15,12 +15,13 @@ from torch import Tensor
 from genbench.errors import InputError
 from genbench.kernels import compiler
 from genbench.kernels.networks import cache_steps, clear_step_cache, repeated_blocks
-from genbench.models.base import Placement
+from genbench.models.base import WARM_UP_INDEX, Output, Placement, Request
 from genbench.models.diffusion.engine import PipelineEngine
 from genbench.models.diffusion.family import Diffusion
 from genbench.models.diffusion.fast import choice, generic, rewrite
 from genbench.models.diffusion.fast.replay import Replays
 from genbench.models.diffusion.rehearsal import abridged
+from genbench.records import Sample
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +37,13 @@ class FastEngine(PipelineEngine):
         traits = rewrite.traits(blocks, networks, family.latent.shape, pipeline.config)
         self.switches = switches = choice.choose(blocks, device, traits)
         self.runner = rewrite.denoisers(blocks, networks, device, switches)
-        rewrite.decoder(pipeline.vae, switches.active)
+        if (vae := getattr(pipeline, "vae", None)) is not None:
+            rewrite.decoder(vae, switches.active)
         self.rewritten = "fused-blocks" in switches.active
-        self.whole_blocks = None
+        self.built: set[Hashable] = set()  # the shapes of request whose kernels are ready
+        generic.warn_of_uncompiled.cache_clear()
         if self.runner.compiles and not self.rewritten:
-            self.whole_blocks = generic.Compiled(networks, self.runner)
+            generic.compile_blocks(networks, self.runner)
         self.replays = None
         if "cuda-graphs" in switches.active:
             self.replays = Replays(networks, device, self.runner.trials)
@@ -50,7 +53,8 @@ class FastEngine(PipelineEngine):
         self.current: Any = None
         for network in networks:
             network.register_forward_pre_hook(self._enter)
-        pipeline.vae.decode = self._after_forgetting(pipeline.vae.decode)
+        if vae is not None:
+            vae.decode = self._after_forgetting(vae.decode)
         blocks.adapt(self)
         if settings.dtype == "fp8":
             self.optimisations.append("fp8")
@@ -58,57 +62,68 @@ class FastEngine(PipelineEngine):
             self._cache_steps(settings.step_cache)
 
     def start(self) -> None:
-        """Try, compile and record the kernels, for every size of batch. The warm-up is only a full one."""
-        began, active, runner = self.watch.now(), self.switches.active, self.runner
+        began = self.watch.now()
+        self._build(Request(Sample(index=WARM_UP_INDEX, text="")))
+        if "fp8-attention" in self.switches.active and self.runner.backend_name in self.switches.active:
+            self.switches.replace(self.runner.backend_name, "fp8-attention")
+        if self.runner.compiles:
+            log.info("Compiling took %.0f s, which counts as loading.", self.watch.now() - began)
+
+    def _shape(self, request: Request) -> Hashable:
+        return self.family.size(request.sample), self.family.needs_image or request.image is not None
+
+    def _build(self, example: Request) -> None:
+        """Try, compile and record the kernels for requests of this shape, in every size of batch."""
+        active, runner = self.switches.active, self.runner
         tries_attention = runner.backend_name in active or "fp8-attention" in active
         if tries_attention and not self.rewritten:
             with generic.trying_backend(list(self.networks.values()), runner):
-                self._rehearse()
+                self._rehearse(example)
         if runner.compiles:
-            self._compile()
+            try:
+                with compiler.compiling():
+                    self._rehearse(example)
+            except compiler.CompileError as error:
+                self.switches.withdraw("compile", str(error))
         if tries_attention and self.rewritten and not runner.compiles:
-            self._rehearse()
+            self._rehearse(example)
         if self.replays:  # last, so that no graph holds a kernel that is then left out
             with self.replays.recording():
-                self._rehearse()
-        if "fp8-attention" in active and runner.backend_name in active:
-            self.switches.replace(runner.backend_name, "fp8-attention")
-        if runner.compiles:
-            log.info("Compiling took %.0f s, which counts as loading.", self.watch.now() - began)
+                self._rehearse(example)
+        self.built.add(self._shape(example))
         self.watch.collect(1)
 
-    def _compile(self) -> None:
-        try:
-            with compiler.compiling():
-                if self.whole_blocks:
-                    self.whole_blocks.started = True
-                self._rehearse()
-        except compiler.CompileError as error:
-            self.switches.withdraw("compile", str(error))
-            self._forget()
-            self.pipeline.maybe_free_model_hooks()
-
-    def _rehearse(self) -> None:
-        for size in range(self.family.settings.batch_size, 0, -1):
-            for first in range(
-                1 if self.rewritten else 2
-            ):  # no prompt's length enters a rewritten block's graph
-                texts = list(islice(cycle(PROMPTS), first, first + size))
+    def _rehearse(self, example: Request) -> None:
+        firsts = range(1 if self.rewritten else 2)  # no prompt's length enters a rewritten block's graph
+        for size, first in product(range(self.family.settings.batch_size, 0, -1), firsts):
+            texts = list(islice(cycle(PROMPTS), first, first + size))
+            self.requests = [example] * size
+            try:
                 with abridged(self.networks.values(), self.watch.now):
                     self.pipeline(**self.arguments(texts), output_type="latent")
+            finally:
+                self.requests = ()
                 self._forget()
 
-    def _without_compiling(self) -> AbstractContextManager[Any]:
-        """Compiling now would put minutes into a latency. For rewritten blocks, the need to is a bug."""
-        if not self.runner.compiles:
-            return nullcontext()
-        return torch.compiler.set_stance("fail_on_recompile" if self.rewritten else "eager_on_recompile")
+    def _generate(self, batch: Sequence[Request]) -> list[Output]:
+        """Compiling during the timing would put minutes into a latency, so only a warm-up may."""
+        shape = self._shape(batch[0])
+        if shape not in self.built and batch[0].sample.index == WARM_UP_INDEX:
+            self._build(batch[0])
+        stance = "fail_on_recompile" if self.rewritten else "eager_on_recompile"
+        if shape not in self.built and self.runner.compiles:
+            generic.warn_of_uncompiled()
+            stance = "force_eager"
+        with self._stance(stance):
+            return super()._generate(batch)
+
+    def _stance(self, stance: str) -> AbstractContextManager[Any]:
+        return torch.compiler.set_stance(stance) if self.runner.compiles else nullcontext()
 
     def call(self, texts: list[str]) -> Tensor:
         self.whole_rows.clear()
         try:
-            with self._without_compiling():
-                return super().call(texts)
+            return super().call(texts)
         finally:
             self._forget()
 

@@ -45,42 +45,38 @@ def trying_backend(networks: Sequence[Any], runner: Runner) -> Iterator[None]:
         for network in networks:
             for module in attention.switchable(network):
                 stack.enter_context(around_forward(module, partial(tried, module)))
+        runner.tries_backend = True
         yield
+        runner.tries_backend = False
     passed = runner.backend_name in runner.trials.switches.active
     for network in networks:
         attention.use(network, runner.backend if passed else attention.NATIVE)
 
 
-class Compiled:
-    """Runs whole blocks through torch.compile. Like blocks share one graph.
+def compile_blocks(networks: Sequence[Any], runner: Runner) -> None:
+    """Like blocks share one graph. A prompt's length may enter it, so an axis that has had two becomes dynamic."""
+    compiled = torch.compile(_run_block)
 
-    A prompt's length may enter it, so an axis becomes dynamic once it has had two lengths.
-    """
-
-    def __init__(self, networks: Sequence[Any], runner: Runner) -> None:
-        self.trials, self.started = runner.trials, False
-        self.compiled = torch.compile(_run_block)
-        _warn_of_uncompiled.cache_clear()
-        for network in networks:
-            for block in blocks_of(network):
-                replace_forward(block, self._forward)
-
-    def _forward(self, block: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(block: Any, /, *args: Any, **kwargs: Any) -> Any:
         plain = partial(type(block).forward, block, *args, **kwargs)
-        if not self.started:
+        if runner.tries_backend:
             return plain()
-        fast = partial(self.compiled, block, args, kwargs)
-        return self.trials.run("compile", type(block), fast, plain, MAX_COMPILED_ERROR)
+        fast = partial(compiled, block, args, kwargs)
+        return runner.trials.run("compile", type(block), fast, plain, MAX_COMPILED_ERROR)
+
+    for network in networks:
+        for block in blocks_of(network):
+            replace_forward(block, forward)
 
 
 def _run_block(block: Any, args: Any, kwargs: Any) -> Any:
     if not torch.compiler.is_compiling():
-        _warn_of_uncompiled()
+        warn_of_uncompiled()
     return type(block).forward(block, *args, **kwargs)
 
 
 @cache
-def _warn_of_uncompiled() -> None:
+def warn_of_uncompiled() -> None:
     log.warning(
-        "A sample has inputs that the blocks were not compiled for. Such samples run uncompiled, and slower."
+        "A sample has a shape that the blocks were not compiled for. Such samples run uncompiled, and slower."
     )

@@ -10,6 +10,7 @@ from torch import nn
 
 from genbench.kernels import attention, fp8
 from genbench.kernels.networks import fuse_qkv, repeated_blocks
+from genbench.kernels.operations import map_tensors
 from genbench.models.diffusion.fast import choice, packed
 from genbench.models.diffusion.fast.blocks import Blocks, Traits
 from genbench.models.diffusion.fast.generic import blocks_of
@@ -58,7 +59,9 @@ def denoisers(blocks: Blocks, networks: Sequence[Any], device: torch.device, swi
             for stack in blocks.stacks(network):
                 packed.install(stack)
         if settings.dtype == "fp8":
-            fp8.quantize(blocks_of(network), device)
+            fp8.quantize(
+                blocks_of(network), device, device if settings.offload == "none" else torch.device("cpu")
+            )
         if blocks.convolutional:
             _convolutions(network, active)
         if "fused-blocks" in active:
@@ -69,8 +72,10 @@ def denoisers(blocks: Blocks, networks: Sequence[Any], device: torch.device, swi
 def decoder(vae: Any, active: Collection[str]) -> None:
     if "bf16-vae" in active:
         decode = vae.to(torch.bfloat16).decode
-        vae.decode = lambda latents, **options: (decode(latents.bfloat16(), **options)[0].float(),)
-    _convolutions(vae.decoder, active)
+        vae.decode = lambda latents, *rest, **options: map_tensors(
+            torch.Tensor.float, decode(latents.bfloat16(), *rest, **options)
+        )
+    _convolutions(getattr(vae, "decoder", vae), active)
 
 
 def _convolutions(network: nn.Module, active: Collection[str]) -> None:

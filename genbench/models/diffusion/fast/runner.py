@@ -30,6 +30,7 @@ class Runner:
     backend_name: str = ""  # of the optimisation that chose it
     onednn_attention: bool = False
     batch_varies: bool = False
+    tries_backend: bool = False  # now, in diffusers' own blocks, which run uncompiled meanwhile
     _compiled: dict[Callable[..., Any], Callable[..., Any]] = field(default_factory=dict)
     _texts: dict[tuple[nn.Module, int, torch.Size], tuple[Tensor, Any]] = field(default_factory=dict)
 

@@ -1,0 +1,166 @@
+"""The memory plan: where a model's networks are held, and how many samples it makes at once."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from genbench import models
+from genbench.errors import InputError
+from genbench.models.base import is_denoiser
+from genbench.records import Machine, Needs, Settings
+
+GB = 1e9
+PROCESS_BYTES = 1.5 * GB  # Python, the libraries and a device context
+USABLE_SHARE = 0.96  # of a card: the allocator loses the rest between its blocks
+LAYER_SHARE = 0.1  # of a denoiser, on the device at once when it passes through block by block
+ENCODER_SHARE = 0.3  # the same of a text encoder, whose vocabulary is large
+FP8_BYTES = 1.17  # for each of a denoiser's parameters: Wan's, whose layers for the text stay in bf16
+BF16_VAE_SHARE = 9.8 / 21.7  # of the memory that decoding takes in fp32, as measured on Wan's
+TILED_VAE_SHARE = 0.25  # an estimate: a tile is 7% of a 720p frame, and the whole video is held three times
+MAX_SHARE_ON_RETRY = 0.9  # of a plan that ran out of memory; one that saves less would run out too
+SMALL_BATCH = 16
+
+
+@dataclass(frozen=True)
+class Footprint:
+    device_bytes: float
+    host_bytes: float
+
+
+def shares_host_memory(device: str) -> bool:
+    return device in ("cpu", "mps")
+
+
+def footprint(needs: Needs, settings: Settings) -> Footprint:
+    """Return the most that one process holds, at the worst of its stages: encoding, denoising and decoding."""
+    width = 4 if settings.dtype == "fp32" else 2
+    resident, visiting, on_host = 0.0, 0.0, 0.0
+    for name, count in needs.parameters.items():
+        quantized = settings.dtype == "fp8" and is_denoiser(name)
+        loaded = count * (4 if name == "vae" else width)
+        size = count * FP8_BYTES if quantized else loaded
+        on_host += loaded if quantized or settings.moves(name) else 0
+        if not settings.moves(name):
+            resident += size
+        elif is_denoiser(name):
+            visiting = max(visiting, size * (1 if settings.offload == "model" else LAYER_SHARE))
+    encoders = [
+        count for name, count in needs.parameters.items() if settings.moves(name) and not is_denoiser(name)
+    ]
+    encoding = max(encoders, default=0) * width * ENCODER_SHARE
+    denoising = visiting + needs.working_gb * GB * settings.batch_size * width / 2
+    narrow = settings.engine == "fast" and width == 2 and settings.optimisations.get("bf16-vae", True)
+    decoding = needs.vae_gb * GB * settings.batch_size
+    decoding *= (BF16_VAE_SHARE if narrow else 1) * (TILED_VAE_SHARE if settings.tile_vae else 1)
+    return Footprint(PROCESS_BYTES + resident + max(encoding, denoising, decoding), PROCESS_BYTES + on_host)
+
+
+def plans(wanted: Settings, needs: Needs, exact: bool = False) -> list[Settings]:
+    """Return the ways to run that keep what the user has set: the fastest first, or if `exact`, the tiled last."""
+    return sorted(_plans(wanted, needs), key=lambda plan: exact and plan.tile_vae)
+
+
+def _plans(wanted: Settings, needs: Needs) -> Iterator[Settings]:
+    offloads = [wanted.offload] if "offload" in wanted.given else models.find(wanted.family).offloads
+    resizes = "batch_size" not in wanted.given
+    shared = shares_host_memory(wanted.device)  # offloading then gains nothing
+    sizes = [
+        size
+        for size in range(wanted.batch_size, 0, -1)
+        if size == wanted.batch_size or (resizes and (size <= SMALL_BATCH or size.bit_count() == 1))
+    ]
+    for offload in ["none"] if shared else offloads:
+        parks = offload == "none" and len(offloads) > 1 and not shared
+        ways = [
+            (False, False),
+            *[(True, False)] * parks,
+            *[(parks, True)] * bool(needs.vae_gb and not shared),
+        ]
+        for park, tile in ways:
+            for size in sizes:
+                changes = {
+                    "offload": offload,
+                    "park_text_encoder": park,
+                    "tile_vae": tile,
+                    "batch_size": size,
+                }
+                yield wanted.model_copy(update=changes)
+
+
+def room_bytes(machine: Machine, device: str, processes: int = 1) -> float:
+    cards = {card.device: card.memory_bytes for card in machine.accelerators}
+    whole = cards.get(device, machine.memory_bytes)
+    return whole / processes if shares_host_memory(device) else whole * USABLE_SHARE
+
+
+def taken_bytes(device: str) -> float:
+    """Return the memory that is in use on a card now, beyond this process's own."""
+    if torch.device(device).type != "cuda" or not torch.cuda.is_available():
+        return 0
+    free, total = torch.cuda.mem_get_info(device)
+    return max(total - free - torch.cuda.memory_reserved(device) - PROCESS_BYTES, 0)
+
+
+def fits(needs: Needs, settings: Settings, machine: Machine, processes: int = 1, taken: float = 0) -> bool:
+    needed = footprint(needs, settings)
+    return (
+        needed.device_bytes + taken <= room_bytes(machine, settings.device, processes)
+        and needed.host_bytes * processes <= machine.memory_bytes
+    )
+
+
+def choose(
+    wanted: Settings, needs: Needs, machine: Machine, processes: int = 1, exact: bool = False
+) -> Settings:
+    """Return the first plan that fits, or raise InputError with what is needed."""
+    tried = plans(wanted, needs, exact)
+    # Only the fast engine's own choice of batch follows what is free. Asking costs this process a device context.
+    follows = needs.max_batch_size and wanted.engine == "fast" and "batch_size" not in wanted.given
+    taken = taken_bytes(wanted.device) if follows and wanted.batch_size > 1 and processes == 1 else 0
+    for plan in tried:
+        if fits(needs, plan, machine, processes, taken if plan.batch_size > 1 else 0):
+            return plan
+    whole = footprint(needs, held_whole(tried[-1])).device_bytes
+    least = min((footprint(needs, plan) for plan in tried), key=lambda needed: needed.device_bytes)
+    offloaded = f" (or {least.device_bytes / GB:.0f} GB with {least.host_bytes / GB:.0f} GB of host memory)"
+    room = room_bytes(machine, wanted.device, processes)
+    raise InputError(
+        f"needs about {whole / GB:.0f} GB of memory in {wanted.dtype}{offloaded * (least.host_bytes > PROCESS_BYTES)}, "
+        f"and {wanted.device} has room for {room / GB:.0f} GB"
+    )
+
+
+def held_whole(settings: Settings) -> Settings:
+    return settings.model_copy(update={"offload": "none", "park_text_encoder": False, "tile_vae": False})
+
+
+def smaller(
+    failed: Settings, needs: Needs, machine: Machine, processes: int = 1, exact: bool = False
+) -> Settings | None:
+    """Return the plan to try after one that ran out of memory, or None."""
+    later = plans(failed, needs, exact)
+    limit = MAX_SHARE_ON_RETRY * (footprint(needs, failed).device_bytes - PROCESS_BYTES) + PROCESS_BYTES
+    for plan in later[later.index(failed) + 1 :]:
+        if footprint(needs, plan).device_bytes <= limit and fits(needs, plan, machine, processes):
+            return plan
+    return None
+
+
+def remarks(settings: Settings) -> list[str]:
+    tiled = (
+        f"The VAE decodes in tiles, as a whole output would not fit on {settings.device}. Blending them changes "
+        "the pixels. --offload model may avoid that, and is slower."
+    )
+    return [tiled] * settings.tile_vae
+
+
+def in_words(settings: Settings) -> str:
+    parts = [f"batch {settings.batch_size}"]
+    if settings.offload != "none":
+        parts.append(f"{settings.offload} offload")
+    if settings.park_text_encoder:
+        parts.append("the text encoder on the host")
+    if settings.tile_vae:
+        parts.append("a tiled VAE")
+    return ", ".join(parts)
