@@ -1,6 +1,6 @@
 """The typed records of a run folder. docs/run-folder.md describes the files that hold them."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
@@ -147,8 +147,9 @@ class Settings(Record, SystemOptions):  # type: ignore[misc]
     dtype_given: bool = False  # by the user; a fast engine then keeps to it
     device: str = "cpu"
     offload: Offload = "none"
-    park_text_encoder: bool = False  # on the host between prompts, though nothing else is offloaded
-    tile_vae: bool = False
+    # None where they are off, so that an earlier run's settings compare as equal.
+    park_text_encoder: Literal[True] | None = None  # on the host between prompts, with nothing else offloaded
+    tile_vae: Literal[True] | None = None
     batch_size: PositiveInt = 1
     given: tuple[str, ...] = ()  # of offload and batch_size, those that the user set, which no retry changes
     poll_s: PositiveFloat = 0.1
@@ -178,7 +179,7 @@ class Settings(Record, SystemOptions):  # type: ignore[misc]
     def moves(self, network: str) -> bool:
         """Whether the network of this name lives on the host, and visits the device to run."""
         if self.offload == "none":
-            return self.park_text_encoder and network.startswith("text_encoder")
+            return bool(self.park_text_encoder) and network.startswith("text_encoder")
         return "vae" not in network  # its weights are small beside its work, and pipelines cast them in place
 
     def split(self) -> tuple[int, int]:

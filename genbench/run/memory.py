@@ -58,7 +58,7 @@ def footprint(needs: Needs, settings: Settings) -> Footprint:
 
 def plans(wanted: Settings, needs: Needs, exact: bool = False) -> list[Settings]:
     """Return the ways to run that keep what the user has set: the fastest first, or if `exact`, the tiled last."""
-    return sorted(_plans(wanted, needs), key=lambda plan: exact and plan.tile_vae)
+    return sorted(_plans(wanted, needs), key=lambda plan: exact and bool(plan.tile_vae))
 
 
 def _plans(wanted: Settings, needs: Needs) -> Iterator[Settings]:
@@ -81,8 +81,8 @@ def _plans(wanted: Settings, needs: Needs) -> Iterator[Settings]:
             for size in sizes:
                 changes = {
                     "offload": offload,
-                    "park_text_encoder": park,
-                    "tile_vae": tile,
+                    "park_text_encoder": park or None,
+                    "tile_vae": tile or None,
                     "batch_size": size,
                 }
                 yield wanted.model_copy(update=changes)
@@ -132,7 +132,7 @@ def choose(
 
 
 def held_whole(settings: Settings) -> Settings:
-    return settings.model_copy(update={"offload": "none", "park_text_encoder": False, "tile_vae": False})
+    return settings.model_copy(update={"offload": "none", "park_text_encoder": None, "tile_vae": None})
 
 
 def smaller(
@@ -152,7 +152,7 @@ def remarks(settings: Settings) -> list[str]:
         f"The VAE decodes in tiles, as a whole output would not fit on {settings.device}. Blending them changes "
         "the pixels. --offload model may avoid that, and is slower."
     )
-    return [tiled] * settings.tile_vae
+    return [tiled] if settings.tile_vae else []
 
 
 def in_words(settings: Settings) -> str:
