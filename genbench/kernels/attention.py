@@ -53,8 +53,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, backend: str, module: Any 
         backend == CUDNN and not shared
     ):  # cuDNN reads any strides, but diffusers' wrapper copies all four tensors
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            heads_first = (part.transpose(1, 2) for part in (query, key, value))
-            return torch.nn.functional.scaled_dot_product_attention(*heads_first).transpose(1, 2)
+            query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+            return torch.nn.functional.scaled_dot_product_attention(query, key, value).transpose(1, 2)
     return dispatch_attention_fn(
         query, key, value, backend=AttentionBackendName(backend), parallel_config=shared
     )

@@ -117,7 +117,7 @@ class FastEngine(PipelineEngine):
         with self._stance(stance):
             return super()._generate(batch)
 
-    def _stance(self, stance: str) -> AbstractContextManager[Any]:
+    def _stance(self, stance: Any) -> AbstractContextManager[Any]:
         return torch.compiler.set_stance(stance) if self.runner.compiles else nullcontext()
 
     def call(self, texts: list[str]) -> Tensor:

@@ -23,7 +23,7 @@ MAX_COMPILED_ERROR = 0.1  # of one block: fused kernels round less often, which 
 def blocks_of(network: Any) -> list[Any]:
     """Return the blocks that a network declares to be repeated, or else those of its largest list of modules."""
     lists = [module for module in network.children() if isinstance(module, nn.ModuleList)]
-    largest = max(lists, key=lambda blocks: sum(map(torch.numel, blocks.parameters())), default=[])
+    largest: Any = max(lists, key=lambda blocks: sum(map(torch.numel, blocks.parameters())), default=[])
     return repeated_blocks(network) or list(largest)
 
 
@@ -62,7 +62,7 @@ def compile_blocks(networks: Sequence[Any], runner: Runner) -> None:
         if runner.tries_backend:
             return plain()
         fast = partial(compiled, block, args, kwargs)
-        return runner.trials.run("compile", type(block), fast, plain, MAX_COMPILED_ERROR)
+        return runner.trials.run("compile", type(block).__name__, fast, plain, MAX_COMPILED_ERROR)
 
     for network in networks:
         for block in blocks_of(network):
