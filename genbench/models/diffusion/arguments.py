@@ -95,7 +95,7 @@ def own_profile(layout: Layout) -> Profile:
     if layout.task == "video":
         shown = re.search(r"\bfps=(\d+)", layout.kind.__call__.__doc__ or "")  # in its example
         values["fps"] = round(values.get("fps") or (int(shown[1]) if shown else DEFAULT_FPS))
-    generation = Generation(**_default_size(layout, pipeline) | values)
+    generation = Generation.model_validate(_default_size(layout, pipeline) | values)
     networks = {name: getattr(pipeline, name) for name in layout.networks}
     parameters = {name: sum(one.numel() for one in net.parameters()) for name, net in networks.items()}
     own = {
