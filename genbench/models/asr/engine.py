@@ -12,6 +12,7 @@ from genbench.models.asr.processor import Processor
 from genbench.models.speech import PCM_SCALE, SAMPLE_RATE, Transcript, WindowEngine
 
 PROBE_SAMPLES = (SAMPLE_RATE * 7 // 10 + 37, 2 * SAMPLE_RATE)  # the first ends in the middle of a frame
+NO_TOKEN = 2**30  # in no vocabulary
 MIN_TOLERANCE = 1e-3  # of the scores' norm
 
 
@@ -26,6 +27,9 @@ class Recogniser(WindowEngine):
         network.register_forward_hook(self._note_scores)
         if processor.kind != "ctc" and (encoder := audio_encoder(network)):
             self.watch.follow(encoder, "encoder")
+        if processor.kind == "transducer" and network.generation_config.eos_token_id is None:
+            # Without an end token, transformers lets a row write on past its audio until the whole batch ends.
+            self.options = options | {"eos_token_id": NO_TOKEN, "pad_token_id": network.config.blank_token_id}
         if batch_size > 1 and self._padding_matters():
             self.batch_size = 1
             self.left_out.append("batching (padding a clip changes what this model hears)")

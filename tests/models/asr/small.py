@@ -61,8 +61,9 @@ def parakeet(folder, head):
         network = hf.ParakeetForCTC(config)
     else:
         ids = {"vocab_size": len(LETTERS), "pad_token_id": 0, "blank_token_id": 1}
-        config = hf.ParakeetTDTConfig(encoder_config=encoder, decoder_hidden_size=16, durations=(1, 2), **ids)
+        config = hf.ParakeetTDTConfig(encoder_config=encoder, decoder_hidden_size=16, durations=(0, 1), **ids)
         network = hf.ParakeetForTDT(config)
+        network.joint.head.bias.data[-1] = 100  # every step moves on by a frame
         network.generation_config.decoder_start_token_id = 1
         network.generation_config.suppress_tokens = [len(LETTERS), len(LETTERS) + 1]
     words = tokenizer(hf.ParakeetTokenizer)
