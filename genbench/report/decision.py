@@ -1,5 +1,6 @@
 """Which machine to rent or buy for a plan, how many, and what a month will cost."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
@@ -15,6 +16,8 @@ from genbench.report.machines import Demand, Machine
 from genbench.report.monthly import Load, Option, Power, Way
 from genbench.report.rows import Row
 from genbench.result import Interval
+
+log = logging.getLogger(__name__)
 
 MIN_TOP_SCALE = 3  # the multiple of the plan's volume up to which break-even points are sought, at least
 GRID, MAX_STEPS, BISECTIONS = 120, 30, 40
@@ -103,6 +106,11 @@ def decide(
     """`given` is a plan's name and workloads. Without it, the plan is the one that most suites were run with."""
     source, plan = given or _usual_plan(suites)
     assessed = machines.assess(suites, plan, rows)
+    if len(assessed) == len(suites) and any(row.kind == "published" for row in rows):
+        log.warning(
+            "No published system can stand in for a machine. Every workload must have MLPerf's own model, inputs "
+            "and settings, and one system needs a passing result for each, within its latency limit."
+        )
     loads = [monthly.load(machine, plan, utilisation) for machine in assessed]
     priced = [_options(machine, load, offers) for machine, load in zip(assessed, loads, strict=True)]
     currencies = [

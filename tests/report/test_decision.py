@@ -189,7 +189,7 @@ def test_the_csv_keeps_its_released_columns_in_their_places():
     assert " ".join(header).startswith(f"{RELEASED_COLUMNS} ")
 
 
-def test_a_published_system_stands_in_only_for_mlperfs_own_workloads():
+def test_a_published_system_stands_in_only_for_mlperfs_own_workloads(caplog):
     shipped = published.shipped()
     usable = [row for row in shipped if row.workload == "video" and row.mlperf_comparable]
     listed = max(usable, key=lambda row: row.samples_per_s or 0)
@@ -207,7 +207,9 @@ def test_a_published_system_stands_in_only_for_mlperfs_own_workloads():
     assert "a vendor's tuned result" in words(decision)
     assert len(by_name(decision)) == len(decision.machines)
     assert 0 < len(stand_ins([own], [PLAN[0] | {"latency_bound_s": 1000}])) <= len(stand_ins([own], PLAN))
+    assert not caplog.text
     assert not stand_ins([own], [PLAN[0] | {"latency_bound_s": 0.1}])
+    assert "No published system can stand in" in caplog.text
     assert not stand_ins([own.model_copy(update={"inputs": "ours"})], PLAN)
     assert not stand_ins([own, workload("a", "ours", 5)], [*PLAN, {"name": "ours", "daily_volume": 1}])
 

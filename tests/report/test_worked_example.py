@@ -1,6 +1,7 @@
 """The worked example of docs/decision.md, with every figure read from that page."""
 
 import json
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -11,7 +12,8 @@ from genbench.report import prices
 from tests import engines
 from tests.report import made
 
-PAGE = (Path(__file__).parents[2] / "docs" / "decision.md").read_text(encoding="utf-8")
+ROOT = Path(__file__).parents[2]
+PAGE = (ROOT / "docs" / "decision.md").read_text(encoding="utf-8")
 SLEEP = """
 time.sleep(sum({seconds} if one.audio is None else len(one.audio) / 16000 / {pace} for one in requests))
 if {fails} and first.audio is not None:
@@ -66,7 +68,8 @@ def test_the_stated_speeds_give_the_stated_costs(tmp_path):
 
 
 @pytest.mark.slow
-def test_suites_of_engines_with_those_speeds_give_the_stated_costs(genbench, tmp_path):
+def test_suites_of_engines_with_those_speeds_give_the_stated_costs(genbench, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)  # each workload has a process of its own
     (tmp_path / "thumbnails.txt").write_text("a fox\na river\na kite\na tram\na harbour\na red door\n")
     (tmp_path / "prices.csv").write_text(block("csv"))
     speeds, baseline = table("seconds an image"), []
