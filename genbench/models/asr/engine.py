@@ -37,6 +37,7 @@ class Recogniser(WindowEngine):
     def transcribe(self, waves: list[np.ndarray]) -> list[Transcript]:
         self._first_scores, self._nan = None, []
         inputs = self._inputs(waves)
+        decoded: list[tuple[str, int | None, bool]]
         if self.processor.kind == "ctc":
             with self.watch.stage("encoder"):
                 labels = [scores.argmax(-1) for scores in self._frame_scores(inputs)]

@@ -1,6 +1,6 @@
 """What both speech engines share: Hugging Face's files as openai-whisper's network, its input and its output."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -46,7 +46,7 @@ class TextSizes(NamedTuple):
     n_text_ctx: int
 
 
-Sizes = ModelDimensions | TextSizes
+Sizes: TypeAlias = ModelDimensions | TextSizes
 
 
 def dimensions(config: dict) -> ModelDimensions:
