@@ -1,6 +1,7 @@
 """The decision in words that a manager can forward, the same on a terminal and on the page."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 from genbench.report import monthly
@@ -63,8 +64,9 @@ def answer(decision: Decision) -> Iterator[str]:
         yield f"{listed(eligible)} passed every workload. {remedies[decision.outcome]}"
     rejected = [one for one in decision.machines if not one.eligible]
     for one in rejected[:MAX_REASONS]:
+        brief = " ".join(re.split(r"(?<=\.) ", one.reasons[0])[:2])  # the fault, and its first detail
         more = " The table gives its other reasons." * (len(one.reasons) > 1)
-        yield f"{one.name} is not eligible: {one.reasons[0]}{more}"
+        yield f"{one.name} is not eligible: {brief}{more}"
     if rest := rejected[MAX_REASONS:]:
         yield f"Also not eligible: {listed([one.name for one in rest])}."
     stand_ins = [one for one in decision.machines if one.published and one.cheapest]
@@ -93,7 +95,8 @@ def _recommendation(decision: Decision) -> Iterator[str]:
         alone = not any(one.eligible and not one.published for one in decision.machines if one is not best)
         yield f"It is the only eligible machine{'' if alone else ' with a price'} of those that you ran."
     rest = [
-        f"{rounded(amount)} {best.currency} {_paid(way, is_spot(best, way))}"
+        "at least " * _is_lower_bound(best, way)
+        + f"{rounded(amount)} {best.currency} {_paid(way, is_spot(best, way))}"
         for way in best.offers
         if way != best.cheapest and (amount := getattr(best.monthly_cost, way))
     ]
@@ -135,12 +138,16 @@ def is_spot(machine: Candidate, way: Way | None) -> bool:
     return way is not None and way in machine.offers and machine.offers[way].is_spot
 
 
+def _is_lower_bound(machine: Candidate, way: Way | None) -> bool:
+    return way == "owned" and bool(power_gap(machine))
+
+
 def _paid(way: Way, spot: bool) -> str:
     return PAID[way] + " at a spot price" * spot
 
 
 def _a_month(machine: Candidate) -> str:
-    bound = "at least" if machine.cheapest == "owned" and power_gap(machine) else "about"
+    bound = "at least" if _is_lower_bound(machine, machine.cheapest) else "about"
     return f"{bound} {rounded(machine.cost)} {machine.currency} a month"
 
 
@@ -186,7 +193,7 @@ def amount(machine: Candidate, way: Way) -> str:
 def under_amount(machine: Candidate, way: Way) -> list[str]:
     """Return what qualifies a cost in the table."""
     ends = list(dict.fromkeys(map(rounded, machine.interval or ()))) if way == machine.cheapest else []
-    marks = {"spot price": is_spot(machine, way), "or more": way == "owned" and bool(power_gap(machine))}
+    marks = {"spot price": is_spot(machine, way), "or more": _is_lower_bound(machine, way)}
     return [" to ".join(ends)] * (len(ends) > 1) + [text for text, holds in marks.items() if holds]
 
 
