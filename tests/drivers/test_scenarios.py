@@ -92,7 +92,7 @@ def test_server_searches_for_a_rate_under_the_systems_capacity(double):
 def test_server_for_video_needs_a_bound(double):
     run = double("video", "--scenario", "server")
     assert run.code == 2
-    assert "queueing would swamp" in run.said
+    assert "no Server bound for video" in run.said
 
 
 def test_nothing_is_made_while_single_stream_saves(double, monkeypatch):

@@ -210,7 +210,7 @@ def test_tolerance_is_recorded_and_can_be_changed_by_score(team, genbench, tmp_p
     )
     assert (result.verdict, result.tolerances) == ("pass", {"word_accuracy": 0.05})
     assert genbench("score", result.folder).result["tolerances"] == {"word_accuracy": 0.05}
-    assert genbench("score", result.folder, "--tolerance", "0.1%").code == 1
+    assert genbench("score", result.folder, "--tolerance", "0.1%").result["verdict"] != "pass"
 
 
 @pytest.mark.parametrize(

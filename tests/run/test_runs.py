@@ -45,7 +45,7 @@ def test_a_threshold_fails_a_run_but_never_judges_a_subset(double, tmp_path):
     assert "threshold" not in {check["name"] for check in subset.result["checks"]}
     whole = double("image", "--profile", own, "--samples", 2)
     assert (whole.code, whole.result["performance"]["standing"]) == (1, "rejected")
-    assert "fid" in whole.result["reasons"][0]
+    assert "FID" in whole.result["reasons"][0]
 
 
 def test_one_image_has_a_clip_score_and_no_fid(double):
