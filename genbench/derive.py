@@ -280,12 +280,14 @@ def _limits_checks(
     if bound_s := run.traffic.latency_bound_s:
         yield gate.at_most("latency", "p99 latency", figures.latency_s.p99 or 0, bound_s, "s")
     if limit := run.gate.max_memory_bytes:
-        place, peak = (
-            ("device", setup.peak_device_bytes)
-            if setup.peak_device_bytes
-            else ("host", setup.peak_host_bytes)
-        )
-        yield gate.at_most("memory", f"peak {place} memory", (peak or 0) / 1e9, limit / 1e9, "GB")
+        on_device = setup.peak_device_bytes is not None
+        if peak := setup.peak_device_bytes if on_device else setup.peak_host_bytes:
+            yield gate.at_most(
+                "memory", f"peak {'device' if on_device else 'host'} memory", peak / 1e9, limit / 1e9, "GB"
+            )
+        else:
+            detail = "The engine's memory on the device is not torch's, so it was not measured. Leave out --max-memory."
+            yield Check(name="memory", status="undecided", detail=detail)
     if run.gate.max_slowdown is not None and baseline and baseline.slowdown is not None:
         yield gate.speed(baseline.slowdown, baseline.slowdown_interval, run.gate.max_slowdown)
 

@@ -279,5 +279,7 @@ def verdict(checks: Sequence[Check], complete: bool) -> Verdict:
         return "fail"
     if not complete:
         return "incomplete"
-    in_doubt = any(check.status == "undecided" and check.name in ("outputs", "speed") for check in checks)
+    in_doubt = any(
+        check.status == "undecided" and check.name in ("outputs", "speed", "memory") for check in checks
+    )
     return "pass" if quality_is_vouched_for(checks) and not in_doubt else "ungated"

@@ -166,6 +166,7 @@ def test_fid_is_not_compared_across_set_sizes():
         ("outputs:met threshold:met", False, "incomplete"),
         ("outputs:met speed:met memory:met alignment:met", True, "ungated"),
         ("outputs:met threshold:met speed:undecided", True, "ungated"),
+        ("outputs:met threshold:met memory:undecided", True, "ungated"),
         ("outputs:undecided threshold:met", True, "ungated"),
         ("outputs:missed", False, "fail"),
     ],

@@ -4,7 +4,7 @@ import errno
 import logging
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from genbench.store import SIGNATURES, RunFolder, content_sha256, sign, write_wh
 log = logging.getLogger(__name__)
 
 EARLY_LOOKS = (16, 48)  # outputs
+LONG_RUN_S = 600
 RETRIES = 3  # of a timing that went wrong only for the rate that LoadGen was given
 
 
@@ -58,6 +59,7 @@ def _generate(
             _amend(folder, "attempts", startup=bench.startup)
             bench.warm_up(list(folder.samples.values()))
             _amend(folder, "attempts", warm_up_s=bench.warm_up_s)
+            _project(folder, bench, {*_lacking(folder, wanted), *(folder.run.timed if timing else ())})
             if timing:
                 _time(folder, bench)
             if not derive.problems(folder):
@@ -66,6 +68,19 @@ def _generate(
             _check_inputs(folder)  # one that was replaced may not even decode
             raise
         _check_inputs(folder)
+
+
+def _project(folder: RunFolder, bench: Bench, to_make: Collection[int]) -> None:
+    """Say how long a long run will take, and how to get an answer sooner."""
+    each_s = bench.sample_s(traffic := folder.run.traffic)
+    if traffic.rules != "mlperf" and len(to_make) * each_s > LONG_RUN_S:
+        log.info(
+            "Going by the warm-up, these %d outputs will take about %s. For the speed alone, --mode performance "
+            "--samples 2 would take %s. Ctrl-C stops the run, and `genbench resume` goes on with it.",
+            len(to_make),
+            rates.in_words(len(to_make) * each_s),
+            rates.in_words(2 * each_s),
+        )
 
 
 def _score(folder: RunFolder, family: Family, early: Sequence[int] = ()) -> None:

@@ -18,7 +18,8 @@ def prepare(folder: RunFolder, code: UserCode | None = None, verb: str = "resume
     run, here = folder.run, machine.describe()
     check_unedited(folder)
     # A later genbench can finish an earlier one's run: the libraries are what decide the outputs.
-    changes = _differences(_libraries(run.machine), _libraries(here))
+    then = _libraries(run.machine)
+    changes = _differences(then, {name: one for name, one in _libraries(here).items() if name in then})
     if code and code.name.rpartition(":")[2] != run.settings.engine.rpartition(":")[2]:
         changes.append(f"the engine was {run.settings.engine} and is now {code.name}")
     if run.imported and len(folder.lines()) < len(run.scored):

@@ -230,3 +230,9 @@ def test_a_score_of_one_sample_has_no_interval(double):
     accuracy = double("video", "--samples", 4).result["accuracy"]
     assert all(low < high for name, (low, high) in accuracy["intervals"].items() if name != "dynamic_degree")
     assert accuracy["intervals"].keys() < accuracy["scores"].keys()
+
+
+def test_a_long_run_says_how_long_before_it_is_timed(double, monkeypatch):
+    monkeypatch.setattr("genbench.run.bench.Bench.sample_s", lambda bench, traffic: 3600)
+    said = double("image", "--samples", 3, "--mode", "performance").err
+    assert said.index("3 outputs will take about 3 h") < said.index("Timing")

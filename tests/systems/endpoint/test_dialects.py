@@ -7,7 +7,7 @@ import pytest
 
 from genbench import profiles
 from genbench.models.base import Request
-from genbench.models.whisper.family import windows
+from genbench.models.speech import windows
 from genbench.records import Sample
 from genbench.systems.base import complete
 from tests.systems.endpoint.vendors import SPOKEN, LegacyTrtllm, Plain, Sglang, Trtllm, Vllm, VllmOmni
