@@ -11,7 +11,16 @@ from genbench.store import RunFolder
 Facts = dict[str, dict[str, str]]
 
 MODEL_SETTINGS = ("model", "revision", "architecture")
-UNREMARKABLE = ("workload", "family", "dtype_given", "poll_s", "request_timeout_s", "mode", "workflow")
+UNREMARKABLE = (
+    "workload",
+    "family",
+    "dtype_given",
+    "given",
+    "poll_s",
+    "request_timeout_s",
+    "mode",
+    "workflow",
+)
 
 
 def facts(run: Run, history: History) -> Facts:

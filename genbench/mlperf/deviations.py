@@ -49,6 +49,10 @@ def of_method(settings: Settings, traffic: Traffic, timed: int) -> list[Deviatio
         barred.append("your own engine: its model, settings and noise cannot be checked")
     if settings.offload != "none":
         allowed.append(f"offload: {settings.offload}, to host memory")
+    if settings.park_text_encoder:
+        allowed.append("offload: the text encoder, to host memory")
+    if settings.tile_vae:
+        barred.append("VAE: decodes in tiles, and blends them")
     if settings.ranks > 1:
         allowed.append(f"ranks: {settings.ranks} share each sample")
     if timed and traffic.rules != "mlperf":

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from genbench import profiles
 from genbench.errors import InputError
-from genbench.names import Dtype, Offload, TaskName
-from genbench.records import Generation, Machine, Needs, Profile, Settings
+from genbench.names import Dtype, TaskName
+from genbench.records import Generation, Machine, Profile, Settings
 from genbench.run import memory
 from genbench.run.memory import GB
 from genbench.store import nearest_existing
@@ -28,13 +28,6 @@ def working_gb(generation: Generation) -> float:
     """A guess at one sample's activations, fitted to the figures in Wan's and SDXL's profiles. Speech has none."""
     megapixels = math.prod(generation.size()) / 1e6
     return megapixels * (FRAME_GB_PER_MEGAPIXEL + CLIP_GB_PER_MEGAPIXEL * (generation.frames or 1))
-
-
-def memory_needed(needs: Needs, dtype: Dtype, offload: Offload, batch_size: int) -> tuple[float, float]:
-    """Bytes on the device and on the host."""
-    plan = Settings.model_construct(dtype=dtype, offload=offload, batch_size=batch_size)  # type: ignore[call-arg]
-    needed = memory.footprint(needs, plan)
-    return needed.device_bytes, needed.host_bytes
 
 
 def fitting_profiles(task: TaskName, machine: Machine, device: str) -> list[str]:

@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,7 @@ from genbench.assets import digest
 from genbench.errors import EngineError, GenbenchError, InputError, Interrupted, first_line
 from genbench.models.base import Family
 from genbench.records import Attempt, Finished, Sample, Timing
-from genbench.run import bench as benches
-from genbench.run import fidelity, rates, scoring
+from genbench.run import fidelity, rates, retry, scoring
 from genbench.run.bench import Bench
 from genbench.run.plan import now
 from genbench.run.writer import TooManyBroken, Writer
@@ -54,16 +54,15 @@ def _generate(
     timing = timing and bool(folder.run.timed) and not derive.timing_is_complete(folder, folder.history())
     if derive.problems(folder) or not (timing or _lacking(folder, wanted)):
         return
-    with suppress(TooManyBroken), benches.started(family, timeout_s) as bench:
+    note = partial(_amend, folder, "attempts")
+    with suppress(TooManyBroken):
         try:
-            _amend(folder, "attempts", startup=bench.startup)
-            bench.warm_up(list(folder.samples.values()))
-            _amend(folder, "attempts", warm_up_s=bench.warm_up_s)
-            _project(folder, bench, {*_lacking(folder, wanted), *(folder.run.timed if timing else ())})
-            if timing:
-                _time(folder, bench)
-            if not derive.problems(folder):
-                _make(folder, bench, _lacking(folder, wanted))
+            with retry.warmed_up(folder, family, timeout_s, note) as bench:
+                _project(folder, bench, {*_lacking(folder, wanted), *(folder.run.timed if timing else ())})
+                if timing:
+                    _time(folder, bench)
+                if not derive.problems(folder):
+                    _make(folder, bench, _lacking(folder, wanted))
         except InputError:
             _check_inputs(folder)  # one that was replaced may not even decode
             raise

@@ -33,6 +33,7 @@ from genbench.records import (
 )
 from genbench.run import fit, model_choice, resolve, selection
 from genbench.run.estimate.timing import Clock, Timed, Timer
+from genbench.run.memory import footprint
 
 # MLPerf's sets, which an estimate must not download.
 OFFICIAL_SIZES = {"vbench": 248, "coco": 5000, "librispeech": MLPERF_CLIPS}
@@ -184,7 +185,7 @@ def _fitted(
     if settings.offload != "none":
         notes.append(f"It fits only with {settings.offload} offload, whose copying is not counted.")
     cards = {card.device: card.memory_bytes for card in here.accelerators}
-    needed, _ = fit.memory_needed(profile.needs, settings.dtype, settings.offload, settings.batch_size)
+    needed = footprint(profile.needs, settings).device_bytes
     room = cards.get(settings.device, here.memory_bytes)
     memory = Memory(fits=fits, needed_bytes=round(needed), device_bytes=room, offload=settings.offload)
     return settings, memory, notes
