@@ -60,7 +60,7 @@ def _local_profile(task: TaskName, options: Options, here: Machine, device: str)
 def create_family(settings: Settings, profile: Profile, code: UserCode | None = None) -> Family:
     family = models.create(settings, code)
     for name in (*family.task.required, *family.required):
-        if getattr(settings.generation, name) is None and name != "max_tokens":
+        if getattr(settings.generation, name) is None:
             remedy = f"Give {flag(name)}, set it there" if name in DECLARED else "Set it there"
             raise InputError(
                 f'The profile {profile.name} must set generation.{name}. {remedy}, or start from base = "mini".'

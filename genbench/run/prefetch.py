@@ -1,12 +1,17 @@
 """Fetches all that a profile's runs would, without running anything."""
 
+import logging
 from dataclasses import replace
 
 from genbench import machine
+from genbench.errors import InputError
+from genbench.metrics import similarity
 from genbench.names import TaskName
 from genbench.options import Options
 from genbench.records import AssetRecord
 from genbench.run import fit, gating, model_choice, resolve, selection
+
+log = logging.getLogger(__name__)
 
 
 def fetch(name: TaskName, options: Options) -> dict[str, AssetRecord]:
@@ -21,4 +26,9 @@ def fetch(name: TaskName, options: Options) -> dict[str, AssetRecord]:
     records = dict(found.assets)
     for checker in family.task.checkers(gating.judging(profile, options, inputs)):
         records |= checker.prepare(found.samples)
+    if profile.judges == "mlperf" and not family.task.takes_audio:
+        try:
+            records |= similarity.fetch_lpips()
+        except InputError as error:
+            log.warning("Reports will lack LPIPS, which only explains a difference. %s", error)
     return records | family.prepare()

@@ -14,7 +14,7 @@ from genbench.errors import InputError
 from genbench.models import files, listing
 from genbench.models.base import TORCH_DTYPES, Engine, Placement
 from genbench.models.listing import Listing
-from genbench.models.speech import SpeechFamily, Transcript, WindowEngine, windows  # noqa: F401
+from genbench.models.speech import SpeechFamily, Transcript, WindowEngine
 from genbench.models.whisper import converted, faster, network
 from genbench.models.whisper.fast import choice
 from genbench.models.whisper.fast.engine import FastWhisper
