@@ -245,6 +245,10 @@ class Options(ScoringOptions, TrafficOptions, SystemOptions, GenerationOptions):
         "How many distinct samples to time. With --mode accuracy, how many to score.",
         commands="run score estimate",
     )
+    only_samples: bool = option(
+        False,
+        "Make and score only the timed samples, and not the rest that a threshold or a baseline covers.",
+    )
     scenario: Scenario | None = option(
         None,
         "single-stream, offline, server or multi-stream. Default: single-stream; for speech, offline.",

@@ -169,6 +169,8 @@ def _counts(
     timed = order[:count]
     if options.mode == "performance" or options.random_weights:
         return timed, []
+    if options.only_samples:
+        return timed, timed
     wanted = set(order) if target else {*timed, *(index for one in earlier for index in one.samples)}
     return timed, [index for index in order if index in wanted]
 
