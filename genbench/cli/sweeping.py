@@ -84,7 +84,7 @@ def _baselines(
         inputs = None if typed.get("prompts") or typed.get("dataset") else profiles[label].inputs
         if not typed.get("baseline"):
             groups[inputs, profiles[label].judges, *map(typed.get, grid.INPUTS_AND_SCORING)].append(label)
-    baselines = {}
+    baselines: dict[str, Path] = {}
     for number, labels in enumerate(groups.values(), 1):
         if not all(_gated_already(task, points[label][1], profiles[label]) for label in labels):
             # The batch size bears only on speed, so a swept one is not the baseline's.

@@ -32,6 +32,14 @@ def build(name: str | None) -> Path:
     return target
 
 
+def configuration(name: str | None) -> Path:
+    """Return a folder with all of the model but its weights, which may take many minutes and much disk to build."""
+    with assets.building(target := assets.cache_dir() / "architectures" / folder(name).name) as scratch:
+        if scratch:
+            write(architectures.find(name), scratch, weights=False)
+    return target
+
+
 def construct(network: Network) -> Any:
     """The network with default weights, on whatever device is current: "meta" costs nothing."""
     kind = resolve_name(network.kind)
@@ -61,15 +69,17 @@ def _stored_buffers(network: Network, module: Any) -> dict[str, torch.Tensor]:
         return {name: buffer.clone() for name, buffer in construct(network).named_buffers() if name in names}
 
 
-def write(architecture: Architecture, target: Path) -> None:
+def write(architecture: Architecture, target: Path, weights: bool = True) -> None:
     modules = _on_meta(architecture)
     total = sum(parameter.numel() for module in modules.values() for parameter in module.parameters())
     dtype = getattr(torch, architecture.storage)
     with progress.task(
-        "Building the random-weight model", total * dtype.itemsize, "B", shown=bool(modules)
+        "Building the random-weight model", total * dtype.itemsize, "B", shown=weights
     ) as advance:
         for name, module in modules.items():
-            _write_network(name, architecture.networks[name], module, dtype, target / name, advance)
+            _write_config(architecture.networks[name], module, target / name)
+            if weights:
+                _write_weights(name, architecture.networks[name], module, dtype, target / name, advance)
     if isinstance(architecture, Described):
         for name, path in architecture.copies.items():
             (target / name).parent.mkdir(parents=True, exist_ok=True)
@@ -85,15 +95,18 @@ def write(architecture: Architecture, target: Path) -> None:
     _write_json(target / "model_index.json", architecture.index | index)
 
 
-def _write_network(
-    seed: str, network: Network, module: Any, dtype: torch.dtype, target: Path, advance: progress.Advance
-) -> None:
+def _write_config(network: Network, module: Any, target: Path) -> None:
     from_diffusers = not hasattr(module, "config_class")
-    stem = "diffusion_pytorch_model" if from_diffusers else "model"
     naming = (
         {"_class_name": type(module).__name__} if from_diffusers else {"model_type": module.config.model_type}
     )
     _write_json(target / "config.json", naming | network.config)
+
+
+def _write_weights(
+    seed: str, network: Network, module: Any, dtype: torch.dtype, target: Path, advance: progress.Advance
+) -> None:
+    stem = "model" if hasattr(module, "config_class") else "diffusion_pytorch_model"
     shards: list[dict[str, torch.Size]] = [{}]
     for name, parameter in module.named_parameters():  # tied weights appear once, as in published files
         if sum(shape.numel() for shape in shards[-1].values()) > SHARD_VALUES:

@@ -36,7 +36,13 @@ def profile_for(model: str, base: Profile, engine: str) -> Profile:
     if own.family == base.family and base.pipeline in (None, own.pipeline):
         return base
     inherited = {name: getattr(base, name) for name in INHERITED}
-    unproven = {"revision": None, "target": {}, "baseline": None, "fidelity_db": None, "latent": None}
+    unproven: dict[str, object] = {
+        "revision": None,
+        "target": {},
+        "baseline": None,
+        "fidelity_db": None,
+        "latent": None,
+    }
     identity = {"name": files.label, "model": files.name, "architecture": None, "licence": None}
     return own.model_copy(update=inherited | unproven | identity)
 

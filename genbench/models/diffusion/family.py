@@ -48,7 +48,7 @@ class Diffusion(Family):
         """It needs only the configuration files, so it is there before the weights are."""
         source = self.settings.model or self.settings.architecture
         if not self.settings.model and not architectures.is_model(source):
-            source = str(random_weights.build(source))
+            source = str(random_weights.configuration(source))
         return Layout(listing.read(str(source), self.settings.revision))
 
     @cached_property

@@ -1,13 +1,11 @@
 """From options to an estimate of the run that they describe."""
 
-import json
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Literal
 
 import torch
@@ -158,18 +156,13 @@ def trace(family: Family, samples: Sequence[Sample]) -> tuple[list[Call], list[s
     if not (module := next(filter(find_spec, (f"{package}.estimate" for package in packages)), None)):
         raise InputError("genbench cannot estimate this kind of model. Time a few --samples of it instead.")
     tracing = import_module(module)
-    architecture = architectures.find(family.settings.architecture)
-    with TemporaryDirectory() as scratch:
-        random_weights.write(replace(architecture, networks={}), folder := Path(scratch))
-        for name, network in architecture.networks.items():
-            (folder / name).mkdir(exist_ok=True)
-            (folder / name / "config.json").write_text(json.dumps(network.config))
-        family.model = files.Model(folder, (), AssetRecord(sha256="", pinned=False))
-        try:
-            with progress.task("Tracing the networks at full size"):
-                return tracing.trace(family, samples)
-        except (RuntimeError, ValueError) as error:
-            raise InputError(f"Cannot trace the model ({first_line(error)}). Check the profile.") from error
+    folder = random_weights.configuration(family.settings.architecture)
+    family.model = files.Model(folder, (), AssetRecord(sha256="", pinned=False))
+    try:
+        with progress.task("Tracing the networks at full size"):
+            return tracing.trace(family, samples)
+    except (RuntimeError, ValueError) as error:
+        raise InputError(f"Cannot trace the model ({first_line(error)}). Check the profile.") from error
 
 
 def _fitted(
