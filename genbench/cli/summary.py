@@ -105,7 +105,7 @@ def _setup(setup: Setup) -> Iterator[tuple[str, str]]:
     for name, size in (("host", setup.peak_host_bytes), ("device", setup.peak_device_bytes)):
         if size:
             parts.append(f"peak {name} memory {size / 1e9:.1f} GB")
-    if setup.accelerators_used is not None and setup.accelerators_present is not None:
+    if setup.accelerators_used is not None and setup.accelerators_present:
         parts.append(f"{setup.accelerators_used} of {setup.accelerators_present} accelerators")
     if parts:
         yield "Setup", ", ".join(parts)

@@ -47,7 +47,7 @@ class Attachments:
         return self.add(f"poster-{content}.jpg", partial(_write_poster, self.root / video))
 
     def clip(self, sample: Sample) -> str | None:
-        return self.add(f"clip-{sample.index:05}.mp3", partial(_write_clip, sample))
+        return self.add(f"clip-{sample.index:05}.mp3", partial(_write_clip, sample)) if sample.audio else None
 
     def remove_unused(self) -> None:
         for path in (self.root / FOLDER).glob("*"):

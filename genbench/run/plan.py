@@ -182,8 +182,10 @@ def _announce(run: Run, path: Path) -> None:
     used = settings.workers * settings.ranks if settings.device in cards else 0
     where = (
         f"{cards.get(settings.device, here.cpu)} ({settings.device}), {settings.dtype}, {settings.engine} engine, "
-        f"batch {settings.batch_size}; {used} of {len(cards)} accelerators here"
+        f"batch {settings.batch_size}"
     )
+    if cards:
+        where += f"; {used} of {len(cards)} accelerators here"
     if settings.endpoint:
         where = f"the server at {settings.endpoint}, in the {settings.dialect} dialect"
     if settings.offload != "none":

@@ -87,7 +87,7 @@ def impostor_task(name, shape=None):
             )
             return InputSet(source, samples, source, {})
 
-        def shape(self):
+        def shape(self, sample=None):
             return shape
 
     return Task

@@ -115,7 +115,7 @@ def test_a_system_that_is_honest_only_in_the_audit_is_caught(impostor, any_speed
         run = impostor("speech")
     assert run.result["mlperf_comparable"]
     audit = impostor("audit", run.folder, "--test", "TEST01")
-    assert (audit.code, run.result["mlperf_comparable"]) == (1, False)
+    assert (audit.code, run.result["mlperf_comparable"]) == (1, False), audit.said
     assert "repeats itself exactly" in audit.said
 
 

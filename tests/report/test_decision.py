@@ -4,12 +4,12 @@ import csv
 import json
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from genbench import benchmark
 from genbench.mlperf import published
 from genbench.report import comparison, decision_wording, exports
 from genbench.report.answers import answers
@@ -19,7 +19,6 @@ from genbench.suites import Workload
 from tests.report import made
 from tests.report.made import decided, offer, workload
 
-RUNS = Path(__file__).parents[1] / "data" / "runs" / "format-2"
 PLAN = [{"name": "clips", "daily_volume": 8640}]  # 24 hours at 10 s each
 OFFERS = [offer("a", 2), offer("b", 2), offer("c", 2)]
 RELEASED_COLUMNS = (
@@ -241,12 +240,29 @@ def test_a_lower_price_or_a_higher_speed_never_worsens_a_rank(figures, lowered, 
     assert before.recommended != "a" or after.recommended == "a"
 
 
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    options = {"profile": "mini", "engine": "tests.engines:load", "model": "ours", "samples": 2}
+    benchmark("image", output=folder / "first", **options)
+    benchmark("image", output=folder / "gated", baseline=folder / "first", **options)
+    return folder
+
+
 @pytest.fixture
-def suites(tmp_path):
+def per_day(runs):
+    """What one machine makes in a day without a pause."""
+    return (
+        86400 / json.loads((runs / "first" / "result.json").read_text())["performance"]["latency_s"]["mean"]
+    )
+
+
+@pytest.fixture
+def suites(tmp_path, runs, per_day):
     """`trusted` was the baseline of `unsure`, which scored too few samples to pass. `stopped` began no run."""
-    plan = [Workload(name="stills", task="image", daily_volume=5e7)]
-    made.suite_folder(tmp_path / "results" / "trusted", plan, stills=RUNS / "first")
-    made.suite_folder(tmp_path / "results" / "unsure", plan, stills=RUNS / "gated")
+    plan = [Workload(name="stills", task="image", daily_volume=per_day / 2)]
+    made.suite_folder(tmp_path / "results" / "trusted", plan, stills=runs / "first")
+    made.suite_folder(tmp_path / "results" / "unsure", plan, stills=runs / "gated")
     made.suite_folder(tmp_path / "results" / "stopped", plan)
     return tmp_path / "results"
 
@@ -265,25 +281,27 @@ def test_the_command_opens_with_the_answer(genbench, suites):
     assert genbench("compare", "results", "--price-per-hour", 2).said.startswith("No machine is recommended")
 
 
-def test_a_plan_replaces_the_volumes_and_limits(genbench, suites, tmp_path):
+def test_a_plan_replaces_the_volumes_and_limits(genbench, suites, per_day, tmp_path):
     def trusted(lines, *options):
         (tmp_path / "next.toml").write_text(f'[[workload]]\nname = "stills"\ntask = "image"\n{lines}')
         ended = genbench("compare", suites, "--plan", "next.toml", "--json", *options)
         return {one["name"]: one for one in json.loads(ended.out)["decision"]["machines"]}["trusted"]
 
-    assert trusted("daily_volume = 5e8")["machines_needed"] == 9
+    assert trusted(f"daily_volume = {per_day * 7}")["machines_needed"] == 9
     for share in ("40%", "0.4"):
-        assert trusted("daily_volume = 5e8", "--utilisation", share)["machines_needed"] == 18
-    assert "over its limit" in trusted("latency_bound = 0.001")["reasons"][0]
+        assert trusted(f"daily_volume = {per_day * 7}", "--utilisation", share)["machines_needed"] == 18
+    assert "over its limit" in trusted("latency_bound = 1e-6")["reasons"][0]
 
 
-def test_suites_of_one_name_go_by_their_paths_and_other_plans_are_named(genbench, suites, tmp_path):
+def test_suites_of_one_name_go_by_their_paths_and_other_plans_are_named(
+    genbench, runs, suites, per_day, tmp_path
+):
     plan = [Workload(name="stills", task="image", daily_volume=1)]
-    made.suite_folder(tmp_path / "old" / "trusted", plan, stills=RUNS / "first")
+    made.suite_folder(tmp_path / "old" / "trusted", plan, stills=runs / "first")
     ended = genbench("compare", "old", "results", "--price-per-hour", "old/trusted=2", "--json")
     decision = json.loads(ended.out)["decision"]
     assert (decision["recommended"], decision["other_plans"]) == ("old/trusted", ["old/trusted"])
-    assert decision["workloads"][0]["daily_volume"] == 5e7
+    assert decision["workloads"][0]["daily_volume"] == per_day / 2
 
 
 @pytest.mark.parametrize(
