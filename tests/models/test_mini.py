@@ -11,9 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from genbench import media
 from genbench.errors import BrokenOutput
-from genbench.models import random_weights
+from genbench.models import random_weights, speech
 from genbench.models.diffusion import family as diffusion
-from genbench.models.whisper import family as speech
 
 TIMESTEPS = [
     999,
@@ -136,7 +135,7 @@ def test_prompts_over_the_token_limit_are_counted(mini, tmp_path):
 def test_speech_fails_against_the_shipped_baseline_when_transcripts_are_cut_short(genbench, tmp_path):
     (tmp_path / "cut.toml").write_text('base = "mini"\n[generation]\nmax_tokens = 3\n')
     run = genbench("speech", "--profile", "cut.toml", "--mode", "accuracy", "--samples", 30)
-    assert (run.code, "misses the baseline's bar" in run.result["reasons"][0]) == (1, True)
+    assert (run.code, [check["status"] for check in run.result["checks"]]) == (1, ["met", "missed"])
 
 
 def test_audio_over_30_s_is_transcribed_whole(genbench, tmp_path):
