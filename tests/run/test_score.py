@@ -90,6 +90,7 @@ def test_videos_by_index_and_by_vbenchs_names_score_alike(videos, score_videos):
         "background_consistency",
         "motion_smoothness",
         "dynamic_degree",
+        "vbench_mean",
     }
     assert (by_index.code, by_index.result["performance"]["samples"]) == (0, None)
     for index, prompt in enumerate(PROMPTS):
