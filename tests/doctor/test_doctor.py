@@ -19,7 +19,7 @@ from genbench.gpus import Gpu
 from genbench.records import Accelerator
 from genbench.result import Result
 
-EXAMPLE = Path(__file__).parents[1] / "data/runs/format-2/gated/result.json"
+EXAMPLE = Path(__file__).parents[1] / "data/runs/format-2/image/result.json"
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from genbench import cli, models
+from genbench import benchmark, cli, models
 from tests import doubles
 
 HOSTILE = "<script>document.title = 'ran'</script><img src=x onerror=alert(1)> & [red]a fox[/red]"
@@ -44,3 +44,21 @@ def compared(genbench):
         return {row["name"]: row for row in json.loads(ended.out)["rows"]}
 
     return run
+
+
+@pytest.fixture(scope="session")
+def pair(tmp_path_factory):
+    """`first` is the baseline of `gated`, which scores too few samples to pass."""
+    folder = tmp_path_factory.mktemp("pair")
+    options = {"profile": "mini", "engine": "tests.engines:load", "model": "ours", "samples": 2}
+    benchmark("image", output=folder / "first", **options)
+    benchmark("image", output=folder / "gated", baseline=folder / "first", **options)
+    return folder
+
+
+@pytest.fixture
+def per_day(pair):
+    """What one machine makes in a day without a pause."""
+    return (
+        86400 / json.loads((pair / "first" / "result.json").read_text())["performance"]["latency_s"]["mean"]
+    )

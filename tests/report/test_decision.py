@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from genbench import benchmark
 from genbench.mlperf import published
 from genbench.report import comparison, decision_wording, exports
 from genbench.report.answers import answers
@@ -240,29 +239,12 @@ def test_a_lower_price_or_a_higher_speed_never_worsens_a_rank(figures, lowered, 
     assert before.recommended != "a" or after.recommended == "a"
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("runs")
-    options = {"profile": "mini", "engine": "tests.engines:load", "model": "ours", "samples": 2}
-    benchmark("image", output=folder / "first", **options)
-    benchmark("image", output=folder / "gated", baseline=folder / "first", **options)
-    return folder
-
-
 @pytest.fixture
-def per_day(runs):
-    """What one machine makes in a day without a pause."""
-    return (
-        86400 / json.loads((runs / "first" / "result.json").read_text())["performance"]["latency_s"]["mean"]
-    )
-
-
-@pytest.fixture
-def suites(tmp_path, runs, per_day):
+def suites(tmp_path, pair, per_day):
     """`trusted` was the baseline of `unsure`, which scored too few samples to pass. `stopped` began no run."""
     plan = [Workload(name="stills", task="image", daily_volume=per_day / 2)]
-    made.suite_folder(tmp_path / "results" / "trusted", plan, stills=runs / "first")
-    made.suite_folder(tmp_path / "results" / "unsure", plan, stills=runs / "gated")
+    made.suite_folder(tmp_path / "results" / "trusted", plan, stills=pair / "first")
+    made.suite_folder(tmp_path / "results" / "unsure", plan, stills=pair / "gated")
     made.suite_folder(tmp_path / "results" / "stopped", plan)
     return tmp_path / "results"
 
@@ -294,10 +276,10 @@ def test_a_plan_replaces_the_volumes_and_limits(genbench, suites, per_day, tmp_p
 
 
 def test_suites_of_one_name_go_by_their_paths_and_other_plans_are_named(
-    genbench, runs, suites, per_day, tmp_path
+    genbench, pair, suites, per_day, tmp_path
 ):
     plan = [Workload(name="stills", task="image", daily_volume=1)]
-    made.suite_folder(tmp_path / "old" / "trusted", plan, stills=runs / "first")
+    made.suite_folder(tmp_path / "old" / "trusted", plan, stills=pair / "first")
     ended = genbench("compare", "old", "results", "--price-per-hour", "old/trusted=2", "--json")
     decision = json.loads(ended.out)["decision"]
     assert (decision["recommended"], decision["other_plans"]) == ("old/trusted", ["old/trusted"])

@@ -3,7 +3,6 @@
 import shutil
 import socket
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -198,12 +197,12 @@ def test_an_axis_has_distinct_ticks_and_holds_its_values(values):
     assert axis.low <= min(values) <= max(values) <= axis.high
 
 
-def test_the_decision_fits_a_phone_and_the_first_printed_sheet(genbench, tmp_path, visit):
-    runs, name = Path(__file__).parents[1] / "data" / "runs" / "format-2", "<img src=x> & [red]"
-    plan = [Workload(name="stills", task="image", daily_volume=2e7)]
-    suite_folder(tmp_path / "suites" / name, plan, stills=runs / "first")
+def test_the_decision_fits_a_phone_and_the_first_printed_sheet(genbench, tmp_path, visit, pair, per_day):
+    name = "<img src=x> & [red]"
+    plan = [Workload(name="stills", task="image", daily_volume=per_day / 5)]
+    suite_folder(tmp_path / "suites" / name, plan, stills=pair / "first")
     for number in range(4):
-        suite_folder(tmp_path / "suites" / f"unsure-{number}", plan, stills=runs / "gated")
+        suite_folder(tmp_path / "suites" / f"unsure-{number}", plan, stills=pair / "gated")
     (tmp_path / "prices.csv").write_text(
         "system,price_per_hour,unit,currency,date,purchase_price,lifetime_years\n"
         f"{name},2,system-hour,USD,2026-03-01,30000,3\n"
