@@ -26,7 +26,7 @@ def test_scoring_models_are_chosen_by_name(checker, empty_cache):
     assert checker("mlperf").summarise([], {}) == {}
     assert not empty_cache.exists()
     with pytest.raises(InputError, match=r"'tiny'.*mlperf, mini"):
-        checker("tiny")
+        checker("tiny").prepare([])
 
 
 def test_each_bad_file_is_named_and_the_rest_are_measured(checker, outputs):
