@@ -79,6 +79,7 @@ class Engine(BatchEngine):
             raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
         if fault == "hang":
             time.sleep(60)
+            raise TimeoutError  # or an abandoned thread would go on to make an output during a later test
         if fault in ("die", "freeze"):
             os.kill(os.getpid(), signal.SIGKILL if fault == "die" else signal.SIGSTOP)
         if self.behaviour.log and real:

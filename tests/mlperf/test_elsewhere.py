@@ -7,6 +7,7 @@ import pytest
 
 from genbench.systems.endpoint.system import EndpointSystem
 from tests.mlperf import doubles
+from tests.systems.endpoint.conftest import serve, serve_doubles, stack  # noqa: F401
 
 
 @pytest.fixture

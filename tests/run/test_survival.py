@@ -244,7 +244,7 @@ def test_a_journal_cut_anywhere_keeps_its_whole_lines_and_takes_more(tmp_path_fa
 @forks
 @pytest.mark.parametrize("scenario", ["single-stream", "offline"])
 def test_outputs_are_not_held_in_memory(double, monkeypatch, scenario):
-    """However slow the disk, the outputs that are alive at once are the writer's queue and the few in hand."""
+    """However slow the disk, the outputs that are alive at once are the writer's queue and one batch."""
     import weakref
 
     from genbench.run import writer
@@ -261,4 +261,4 @@ def test_outputs_are_not_held_in_memory(double, monkeypatch, scenario):
     monkeypatch.setattr(writer, "QUEUE_BYTES", 2 * 64 * 64 * 3)
     monkeypatch.setattr(media, "write_image", lambda *args: time.sleep(0.005) or save(*args))
     double("image", "--samples", 40, "--scenario", scenario, "--batch-size", 1, "--mode", "performance")
-    assert len(most) == 41 and max(most) <= 6
+    assert len(most) == 41 and max(most) <= 4

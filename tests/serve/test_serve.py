@@ -54,6 +54,7 @@ def test_the_real_engines_pass(genbench, serve, plain_profile, monkeypatch, name
     assert min(stages.values()) > 0 and sum(stages.values()) <= latency
 
 
+@pytest.mark.slow
 def test_real_speech_is_the_same_as_without_a_server(genbench, serve, tmp_path):
     (folder := tmp_path / "one").mkdir()
     (folder / "000.ogg").write_bytes(assets.bundled("prompts/speech/000.ogg").read_bytes())
