@@ -95,7 +95,8 @@ def test_videos_by_index_and_by_vbenchs_names_score_alike(videos, score_videos):
     assert (by_index.code, by_index.result["performance"]["samples"]) == (0, None)
     for index, prompt in enumerate(PROMPTS):
         (videos / f"{index}.mp4").rename(videos / f"{prompt}-0.mp4")
-    assert score_videos("--baseline", by_index.folder).result["accuracy"]["scores"] == scores
+    by_name = score_videos("--baseline", by_index.folder).result["accuracy"]["scores"]
+    assert by_name == scores | {"psnr": 100, "ssim": pytest.approx(1, abs=1e-4)}
 
 
 @pytest.mark.parametrize(
