@@ -30,6 +30,9 @@ class Finished(Record):
     decoded_sha256: str | None = None  # of what a file holds, where something else encoded it
     problem: str | None = None
     tokens: int | None = None
+    counts: dict[str, int] = {}  # what else the system counted, such as prompt_tokens and cached_tokens
+    produced: float | None = None  # its work, where the output's size is the task's unit of work
+    times_s: dict[str, float] = {}  # the task's measures besides latency, such as ttft
     loop: float = 0  # the share of a transcript that only repeats itself
     cut_off: bool = False  # by the limit on tokens
     stages_s: dict[str, float] = {}
@@ -39,6 +42,10 @@ class Finished(Record):
     def first_output_s(self) -> float | None:
         """The seconds until the first chunk that held anything, or else until the whole output."""
         return next((seconds for seconds, size in self.chunks if size), self.latency_s)
+
+    def seconds(self, measure: str) -> float | None:
+        """Return one of the times that a limit can be set on."""
+        return self.latency_s if measure == "latency" else self.times_s.get(measure)
 
 
 class Measured(Record):

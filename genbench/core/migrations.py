@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from genbench.core.history import History
-from genbench.core.records import FORMAT_VERSION, SERVER_LIMIT, Record, Sample, Scores
+from genbench.core.limits import SERVER_LIMIT
+from genbench.core.records import FORMAT_VERSION, Record, Sample, Scores
 from genbench.core.result import Result
 
 Fields = dict[str, Any]

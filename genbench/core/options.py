@@ -15,6 +15,7 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Le
 
+from genbench.core import limits
 from genbench.core.names import BUILT_IN_ENGINES, LOADGEN_SCENARIOS, Dtype, Mode, Scenario
 from genbench.core.quantities import items, pairs, seconds, share, size, tolerances
 
@@ -388,9 +389,13 @@ class Options(ScoringOptions, TrafficOptions, SystemOptions, GenerationOptions):
     score_later: bool = option(
         False, "Make every output but leave the scoring to `genbench score`, perhaps on another machine."
     )
-    latency_bound: Positive | None = option(
-        None, "The p99 latency to hold, such as 20s. Offline has no latency.", parse=seconds
+    limit: dict[str, float] | None = option(
+        None,
+        "A limit to hold, such as latency.p95=90s, ttft.p99=2s or error_rate=1%. May be repeated.",
+        parse=limits.parse,
+        repeatable=True,
     )
+    latency_bound: Positive | None = option(None, "Short for --limit latency.p99=TIME.", parse=seconds)
     poll_interval: Positive = option(0.1, "Seconds between asking an endpoint whether a video is ready.")
     request_timeout: Positive | None = option(
         None,
@@ -410,6 +415,11 @@ class Options(ScoringOptions, TrafficOptions, SystemOptions, GenerationOptions):
         commands="run resume audit again",
         parse=seconds,
     )
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """Those of --limit and --latency-bound."""
+        return ({limits.SERVER_LIMIT: self.latency_bound} if self.latency_bound else {}) | (self.limit or {})
 
     @property
     def random_weights(self) -> bool:

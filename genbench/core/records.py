@@ -2,13 +2,21 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
+from genbench.core.limits import SERVER_LIMIT
 from genbench.core.names import BUILT_IN_ENGINES, Dtype, Offload, Scenario
 from genbench.core.options import GenerationOptions, ScoringOptions, SystemOptions, TrafficOptions
 
 FORMAT_VERSION = 3
-SERVER_LIMIT = "latency.p99"
 DEFAULT_SEED = 42  # where the latent is a file; mlcommons/endpoints sends the same
 
 
@@ -158,6 +166,7 @@ class Profile(Record):
     fidelity_db: float | None = None  # the least PSNR against the stock pipeline
     mlperf: Rules | None = None  # set in the profile that defines one of MLPerf's benchmarks
     # As the options of these names, which replace them.
+    limit: tuple[str, ...] | str | None = None
     latency_bound: str | float | None = None
     max_slowdown: str | None = None
     max_memory: str | None = None
@@ -240,7 +249,7 @@ class Traffic(Record, TrafficOptions):  # type: ignore[misc]
     """How LoadGen issues the samples."""
 
     scenario: Scenario
-    limits: dict[str, PositiveFloat] = {}  # in seconds, by MEASURE.STATISTIC, such as latency.p99
+    limits: dict[str, NonNegativeFloat] = {}  # see core/limits.py
 
     @property
     def latency_bound_s(self) -> float | None:
@@ -295,7 +304,7 @@ class SampleTimes(Record):
     load: dict[str, float | None]  # the scenario's settings that must be equal for two figures to compare
     indices: list[int]  # in the order of the timed phase
     seconds: list[float]  # each one's latency; in Offline, the time since the one before finished
-    work: list[float]  # seconds of audio, else 1
+    work: list[float]  # in the task's unit of work, else 1
     together: int  # how many finish at once
     searched_qps: float | None = None  # Server's figure, where it was found by search
     same_process: bool = False  # as the timing before it

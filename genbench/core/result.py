@@ -42,6 +42,7 @@ class Latency(Record):
     mean: float | None = None
     p50: float | None = None
     p90: float | None = None
+    p95: float | None = None
     p99: float | None = None
     max: float | None = None
     p90_early_stopping: float | None = None
@@ -56,6 +57,11 @@ class Performance(Record):
     tokens_per_s: float | None = None
     audio_s_per_s: float | None = None
     latency_s: Latency = Latency()
+    ttft_s: Latency | None = None
+    tpot_s: Latency | None = None
+    first_audio_s: Latency | None = None
+    underrun_s: Latency | None = None
+    limited: dict[str, float] | None = None  # the figure that each of the run's limits is set on
     stages_s: dict[str, float] | None = None  # mean per sample
     stall_s: float | None = None
     target_qps: float | None = None

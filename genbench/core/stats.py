@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from genbench.core.result import Interval
+from genbench.core.result import Interval, Latency
 
 RESAMPLES = 2000
 RESAMPLES_AT_ONCE = 100
@@ -20,6 +20,20 @@ Statistic = Callable[[np.ndarray], np.ndarray]
 def percentile(values: Iterable[float], share: float) -> float:
     ordered = sorted(values)
     return ordered[int(len(ordered) * share)]
+
+
+def statistic(values: Sequence[float] | np.ndarray, name: str) -> float:
+    """Return the mean, the max or a percentile such as p99.9, as a limit names it."""
+    array = np.asarray(values, float)
+    if name in ("mean", "max"):
+        return float(getattr(array, name)())
+    place = int(len(array) * (float(name[1:]) / 100))
+    return float(np.partition(array, place)[place])
+
+
+def distribution(values: Sequence[float] | np.ndarray) -> Latency:
+    """Return the statistics by which a result describes any of its times."""
+    return Latency(**{name: statistic(values, name) for name in ("mean", "p50", "p90", "p95", "p99", "max")})
 
 
 def early_stopping(values: Sequence[float], share: float = 0.9) -> float | None:

@@ -177,10 +177,7 @@ def journal_figures(run: Run, timed: Sequence[Finished]) -> tuple[float, Latency
     busy_s = (
         sum(values) if closed_loop else max((line.issued_s or 0) + (line.latency_s or 0) for line in timed)
     )
-    latency = Latency(
-        mean=fmean(values),
-        max=max(values),
-        **{f"p{share}": stats.percentile(values, share / 100) for share in (50, 90, 99)},
+    latency = stats.distribution(values).replace(
         p90_early_stopping=stats.early_stopping(values) if scenario == "single-stream" else None,
         p99_early_stopping=stats.early_stopping(values, 0.99) if scenario == "multi-stream" else None,
     )
@@ -197,7 +194,7 @@ def _loadgen_figures(run: Run, log: dict[str, Any]) -> tuple[float, Latency]:
     latency = Latency(
         mean=seconds(f"result_mean_{plain}"),
         max=seconds(f"result_max_{plain}"),
-        **{f"p{share}": seconds(f"result_{share}.00_percentile_{ranked}") for share in (50, 90, 99)},
+        **{f"p{share}": seconds(f"result_{share}.00_percentile_{ranked}") for share in (50, 90, 95, 99)},
         p90_early_stopping=seconds("early_stopping_latency_ss") if scenario == "single-stream" else None,
         p99_early_stopping=seconds("early_stopping_latency_ms") if multi else None,
     )
@@ -240,12 +237,18 @@ def performance(folder: RunFolder) -> Performance:
     samples = [folder.samples[line.index] for line in timed]
     resized = any(one.inputs.keys() & {"width", "height"} for one in samples)
     clips = any(one.seconds for one in samples)
-    return Performance(
+    task = TASKS[folder.run.settings.workload]
+    times = {name: limits.times(folder.run, timed, name) for name in task.measures}
+    figures = Performance(
         samples=len(timed),
         duration_s=max((line.issued_s or 0) + (line.latency_s or 0) for line in timed),
         samples_per_s=rate,
         tokens_per_s=logged_tokens or per_second([_useful_tokens(line) for line in timed]),
-        audio_s_per_s=per_second([one.seconds for one in samples]),
+        audio_s_per_s=per_second(
+            [line.produced or one.seconds for line, one in zip(timed, samples, strict=True)]
+        )
+        if task.work_unit == "audio seconds"
+        else None,
         latency_s=latency,
         stages_s=stages or None,
         stall_s=timing.stall_s,
@@ -256,7 +259,8 @@ def performance(folder: RunFolder) -> Performance:
         joules_per_sample=energy.joules / len(timed) if energy else None,
         mean_watts=energy.joules / energy.seconds if energy else None,
         gpus=gpu_summary(telemetry, None if resized else rate, clips) if telemetry else None,
-    )
+    ).replace(**{f"{name}_s": stats.distribution(values) for name, values in times.items() if values})
+    return figures.replace(limited=limits.figures(folder.run, timed, figures) or None)
 
 
 def _working_share(run: Run, timed: Sequence[Finished], duration_s: float | None) -> float | None:

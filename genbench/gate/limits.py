@@ -3,16 +3,41 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from genbench.core import limits, stats
+from genbench.core.history import Finished
 from genbench.core.records import Run, Scores
 from genbench.core.result import Check, Performance, Setup
 from genbench.gate import checks
 
 
+def times(run: Run, timed: Sequence[Finished], measure: str) -> list[float]:
+    """Return a measure's value for each request that has one. A query of several samples counts by its worst."""
+    worst: dict[int | None, float] = {}
+    for place, line in enumerate(timed):
+        if (seconds := line.seconds(measure)) is not None:
+            key = line.query if run.traffic.scenario == "multi-stream" else place
+            worst[key] = max(seconds, worst.get(key, 0))
+    return list(worst.values())
+
+
+def figures(run: Run, timed: Sequence[Finished], performance: Performance) -> dict[str, float]:
+    """Return the figure that each limit is set on. Where the result states that statistic, it is the same one."""
+    found = {}
+    for name in limits.on_times(run.traffic.limits):
+        measure, statistic = limits.split(name)
+        if values := times(run, timed, measure):
+            stated = getattr(getattr(performance, f"{measure}_s"), statistic, None)
+            found[name] = stated or stats.statistic(values, statistic)
+    return found
+
+
 def measured(run: Run, figures: Performance, setup: Setup) -> Iterator[Check]:
-    for name, bound_s in run.traffic.limits.items():
-        measure, _, statistic = name.partition(".")
-        seconds = getattr(getattr(figures, f"{measure}_s"), statistic) or 0
-        yield checks.at_most("latency", f"{statistic} {measure}", seconds, bound_s, "s")
+    for name, bound_s in limits.on_times(run.traffic.limits).items():
+        if (seconds := (figures.limited or {}).get(name)) is None:
+            detail = f"No output had a {limits.subject(name)} to measure. Leave out that limit."
+            yield Check(name="latency", status="undecided", detail=detail)
+        else:
+            yield checks.at_most("latency", limits.subject(name), seconds, bound_s, "s")
     if limit := run.gate.max_memory_bytes:
         on_device = setup.peak_device_bytes is not None
         if peak := setup.peak_device_bytes if on_device else setup.peak_host_bytes:

@@ -34,7 +34,7 @@ DRIFT, MIN_DRIFT_S = 0.1, 0.001
 MIN_DRIFT_PAIRS, MAX_DRIFT_PAIRS = 4, 200
 ALIKE = 1.5  # the most by which the sizes of two samples differ if their latencies are compared
 # By a task's unit of work: the field of Performance that counts it each second, and that field's unit.
-WORK_RATES = {"audio seconds": ("audio_s_per_s", "audio s/s")}
+WORK_RATES = {"audio seconds": ("audio_s_per_s", "audio s/s"), "tokens": ("tokens_per_s", "tokens/s")}
 
 
 class Timed(Protocol):
@@ -117,7 +117,7 @@ def sample_times(run: Run, timed: Sequence[Finished], figures: Performance) -> S
         load=load_of(run.traffic),
         indices=[line.index for line in timed],
         seconds=seconds,
-        work=[sizes[line.index] for line in timed],
+        work=[line.produced or sizes[line.index] for line in timed],
         together=together.get(scenario, 1),
         searched_qps=None if run.traffic.target_qps else figures.target_qps,
         stages_s=figures.stages_s or {},

@@ -296,7 +296,8 @@ def _result(folder: RunFolder) -> Iterator[str]:
     if migrations.is_unnoted_interim(stated, history):
         return
     if stated.format_version == FORMAT_VERSION:
-        given, expected = (one.model_dump(mode="json", exclude=PROSE) for one in (stated, found))
+        both = stated, _as_far_as(stated, found)
+        given, expected = (one.model_dump(mode="json", exclude=PROSE) for one in both)
         differences = _differences("", given, expected)
     else:
         differences = _earlier_differences(stated, found)
@@ -306,6 +307,14 @@ def _result(folder: RunFolder) -> Iterator[str]:
     ]
     edited = history.result_sha256 and [history.result_sha256] != sha256
     yield from mismatches or ["result.json is not as genbench wrote it."] * bool(edited)
+
+
+def _as_far_as(stated: Any, found: Any) -> Any:
+    """Return `found` without the fields that were added to its record after `stated` was written."""
+    if not (isinstance(stated, Record) and isinstance(found, Record)):
+        return found
+    known = stated.model_fields_set
+    return stated.replace(**{name: _as_far_as(getattr(stated, name), getattr(found, name)) for name in known})
 
 
 def _earlier_differences(stated: Result, found: Result) -> Iterator[Difference]:

@@ -60,6 +60,7 @@ class Output:
     data: np.ndarray | str | bytes | None
     problem: str | None = None  # what the system itself saw go wrong, such as NaN before the cast to uint8
     tokens: int | None = None
+    counts: dict[str, int] = field(default_factory=dict)  # such as prompt_tokens and cached_tokens
     stages_s: dict[str, float] = field(default_factory=dict)  # this sample's share of its batch's time
     work: Work = field(default_factory=Work)
     cut_off: bool = False  # by the limit on tokens

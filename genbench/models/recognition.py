@@ -7,7 +7,7 @@ from genbench.models import listing, profiles
 from genbench.models.listing import Listing
 
 # A derived profile takes these from the one that would have run without --model.
-INHERITED = ("inputs", "judges", "metrics", "samples", "latency_bound", "max_slowdown", "max_memory")
+INHERITED = ("inputs", "judges", "metrics", "samples", "limit", "latency_bound", "max_slowdown", "max_memory")
 
 
 def shipped_profile(task: str, model: str, other_than: str | None) -> Profile | None:

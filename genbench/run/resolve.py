@@ -8,11 +8,11 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from genbench.core import quantities
+from genbench.core import limits, quantities
 from genbench.core.errors import InputError, explain
 from genbench.core.names import BUILT_IN_ENGINES, Scenario
 from genbench.core.options import GenerationOptions, Options, SystemOptions, TrafficOptions
-from genbench.core.records import SERVER_LIMIT, Generation, Inputs, Profile, Settings, Traffic
+from genbench.core.records import Generation, Inputs, Profile, Settings, Traffic
 from genbench.core.text import read_settings
 from genbench.gate.changes import UNSEEN_WORK
 from genbench.models import profiles
@@ -64,8 +64,12 @@ def check_options(task: str, options: Options) -> None:
         ),
         (kind != "server" and options.target_qps, "--target-qps needs --scenario server."),
         (
-            kind == "offline" and options.latency_bound,
-            "Offline has no latency. --latency-bound needs another --scenario.",
+            kind == "offline" and limits.on_times(options.limits),
+            "Offline has no latency. --latency-bound and a --limit on a time need another --scenario.",
+        ),
+        (
+            options.latency_bound and limits.SERVER_LIMIT in (options.limit or ()),
+            "--latency-bound is --limit latency.p99. Give one.",
         ),
         (speed_gated and not options.baseline, "--max-slowdown needs --baseline, the run to compare with."),
         (
@@ -128,21 +132,30 @@ def from_profile(profile: Profile, key: str, parse: Callable[[object], T]) -> T 
 
 def traffic(profile: Profile, options: Options) -> Traffic:
     kind = scenario(profile.workload, options)
-    bound = options.latency_bound
+    bounds = options.limits
     if options.mode != "accuracy" or kind == "server":  # else the profile's could not be checked
-        bound = bound or from_profile(profile, "latency_bound", quantities.seconds)
+        if bound := from_profile(profile, "latency_bound", quantities.seconds):
+            bounds = {limits.SERVER_LIMIT: bound} | bounds
+        bounds = (from_profile(profile, "limit", limits.parse) or {}) | bounds
+    measures = ("latency", *TASKS[profile.workload].measures)
+    for name in limits.on_times(bounds):
+        if (measure := limits.split(name)[0]) not in measures:
+            raise InputError(
+                f"{profile.workload} has no {measure}. Set the limit on {' or '.join(measures)}."
+            )
+        if kind == "offline":
+            del bounds[name]  # the profile's
     rules = deviations.rules(profile.workload)
     if options.rules == "mlperf" and not rules:
         raise InputError(f"MLPerf has no benchmark of {profile.workload}. Leave out --rules mlperf.")
-    bound = {"offline": None, "server": bound or (rules.server_latency_s if rules else None)}.get(kind, bound)
-    if kind == "server" and bound is None:
+    if kind == "server" and not limits.on_times(bounds) and rules and rules.server_latency_s:
+        bounds[limits.SERVER_LIMIT] = rules.server_latency_s
+    if kind == "server" and not limits.on_times(bounds):
         raise InputError(
             f"MLPerf has no Server bound for {profile.workload}. Use --scenario offline, or give your own bound "
             "with --latency-bound SECONDS."
         )
-    return Traffic(
-        **options.values(TrafficOptions), scenario=kind, limits={SERVER_LIMIT: bound} if bound else {}
-    )
+    return Traffic(**options.values(TrafficOptions), scenario=kind, limits=bounds)
 
 
 def same_shape(one: Generation, other: Generation) -> bool:

@@ -118,6 +118,7 @@ class Writer(Sink):
             raw_sha256=content_digest(output.data),
             varied=self.varied,
             tokens=output.tokens,
+            counts=output.counts,
             cut_off=output.cut_off,
             stages_s=output.stages_s,
             work=output.work,
@@ -126,6 +127,11 @@ class Writer(Sink):
         if self.timing is not None:
             times = {name: getattr(completed, name) for name in ("query", "issued_s", "latency_s")}
             line = line.replace(timing=self.timing, chunks=list(completed.chunks), **times)
+        if self.timing is not None and not line.problem:
+            line = line.replace(
+                produced=self.task.produced(output.data, output.tokens),
+                times_s=self.task.times(output.data, output.tokens, completed.chunks, completed.latency_s),
+            )
         self._append(line, sync)
         self.written += 1
         self._broken += line.problem is not None

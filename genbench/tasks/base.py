@@ -6,12 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from genbench.core.names import Scenario
 from genbench.core.records import AssetRecord, Generation, Sample
+
+Kind = Literal["text", "audio", "image", "video"]
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,13 @@ class Task(ABC):
     streams: ClassVar[bool] = False  # whether an engine may return an iterator of chunks, which `join` joins
     gallery_size: ClassVar[tuple[int, int]] = (20, 6)  # the outputs that a page shows, and the pairs of them
 
+    # What a limit can be set on besides latency, each a key of limits.MEASURES that `times` returns.
+    measures: ClassVar[tuple[str, ...]] = ()
+
+    # For pipelines: the kind of each input that an earlier stage may give it, the main one first, and of its output.
+    takes: ClassVar[Mapping[str, Kind]] = {"prompt": "text"}
+    gives: ClassVar[Kind] = "text"
+
     default_metrics: ClassVar[tuple[str, ...]]
     main_scores: ClassVar[tuple[str, ...]]  # those that summaries lead with
 
@@ -86,6 +95,20 @@ class Task(ABC):
     def work(sample: Sample) -> float:
         """Return the sample's size in `work_unit`."""
         return 1
+
+    def produced(self, data: Any, tokens: int | None) -> float | None:
+        """Return a valid output's size in `work_unit`, where that is the work and the sample's size is not."""
+        return None
+
+    def times(
+        self, data: Any, tokens: int | None, chunks: Sequence[tuple[float, float]], latency_s: float
+    ) -> dict[str, float]:
+        """Return a valid output's `measures`, given the seconds since the request and the size of each chunk."""
+        return {}
+
+    def as_input(self, data: Any) -> Any:
+        """Return an output as a later stage reads it: a string, mono float32 at 16 kHz, or uint8 RGB pixels."""
+        return data
 
     def further_metrics(self, samples: Sequence[Sample], reads_prompts: bool) -> list[str]:
         """Return the metrics that these samples add. `reads_prompts`: a scoring model can read their prompts."""

@@ -99,6 +99,7 @@ class PixelTask(Task):
 class TextToImage(PixelTask):
     title, summary = "Text to image", "Time text-to-image, and gate it on FID and CLIP."
     required = ("width", "height")
+    gives = "image"
     requests_at_once = 32
     unit, volume_unit, priced_unit, priced_count = "image", "images", "1,000 images", 1000
     suffix, other_suffixes = ".png", (".jpg", ".jpeg", ".webp")
@@ -133,6 +134,8 @@ class TextToVideo(PixelTask):
     title, summary = "Text to video", "Time text-to-video, and gate it on VBench."
     options = (*PixelTask.options, "frames", "fps", "scorer", "variant")
     required = ("width", "height", "frames", "fps")
+    takes: ClassVar = {"prompt": "text", "image": "image"}
+    gives = "video"
     unit, volume_unit, priced_unit = "video", "videos", "video"
     suffix, other_suffixes = ".mp4", (".webm", ".gif", ".webp")
     lossless = False

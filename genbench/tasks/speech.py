@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, ClassVar
 
 from genbench.core.errors import BrokenOutput
 from genbench.core.records import Sample
@@ -26,6 +26,7 @@ class SpeechToText(Task):
     requests_at_once = 64
     default_metrics, main_scores = ("wer",), ("word_accuracy",)
     required = ("language",)
+    takes: ClassVar = {"audio": "audio"}
 
     def inputs(self, source: str, pack: bool = False) -> InputSet:
         return datasets.load(source, pack)
