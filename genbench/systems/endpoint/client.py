@@ -8,8 +8,8 @@ import os
 import re
 import socket
 import ssl
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from http.client import responses
@@ -29,6 +29,7 @@ CONNECT_S = 10
 KEEP_ALIVE_S = 2
 SMALL_REPLY_BYTES = 1 << 20
 QUOTED_CHARACTERS = 200
+ROUTES = re.compile(r"(/v1(/(videos|images|audio|models|chat|completions)(/.*)?)?)?/*$")
 
 _adapter = cache(TypeAdapter)
 
@@ -70,7 +71,7 @@ def base_url(address: str, prefix: str = "/v1") -> str:
         url = httpx.URL(address)
         has_host = re.fullmatch(r"[\w.:-]+", url.host) and 0 < (url.port or 80) < 1 << 16
         if url.scheme in ("http", "https") and has_host:
-            return re.sub(r"(/v1(/(videos|images|audio|models)(/.*)?)?)?/*$", "", str(url), count=1) + prefix
+            return ROUTES.sub("", str(url), count=1) + prefix
     raise InputError("--endpoint is not an HTTP address. Write it as http://localhost:8000.")
 
 
@@ -86,6 +87,12 @@ class Reply:
         except ValidationError as error:
             said = f"what genbench cannot read ({_tidied(explain(error).lstrip(': '))})"
             raise Failure("sent a malformed reply", said=said) from None
+
+
+@dataclass(frozen=True)
+class Stream:
+    pieces: AsyncIterator[bytes]  # the body, cut wherever the network cut it
+    headers: Mapping[str, str]
 
 
 class Client:
@@ -112,22 +119,29 @@ class Client:
         # One httpx pool would do, but its time for each request grows with the square of its connections.
         self._idle: list[httpx.AsyncClient] = []
 
-    async def request(self, method: str, path: str, limit: int = SMALL_REPLY_BYTES, **content: Any) -> Reply:
-        """Return the whole of a successful reply of at most `limit` bytes, or raise Failure."""
+    @asynccontextmanager
+    async def stream(self, method: str, path: str, limit: int, **content: Any) -> AsyncIterator[Stream]:
+        """Give a successful reply as it arrives. Entering and reading raise Failure, as does passing `limit` bytes."""
         link = self._idle.pop() if self._idle else self._connect()
         try:
             async with link.stream(method, f"{self.base}/{path}", **content) as response:
-                body = await _read(response, limit if response.is_success else SMALL_REPLY_BYTES)
+                if response.is_success:
+                    yield Stream(_pieces(response, limit), response.headers)
+                    return
+                body = b"".join([piece async for piece in _pieces(response, SMALL_REPLY_BYTES)])
         except self._broken as error:
             raise Disconnected(f"gave no whole reply ({_cause(error)})") from None
         finally:
             self._idle.append(link)
         status = response.status_code
-        if not response.is_success:
-            kind = "a redirect, which is never followed" if 300 <= status < 400 else responses.get(status)
-            text = f"answered {status} ({kind})" if kind else f"answered {status}"
-            raise Failure(text, status, self.quote(complaint(_decoded(body))))
-        return Reply(body, response.headers)
+        kind = "a redirect, which is never followed" if 300 <= status < 400 else responses.get(status)
+        text = f"answered {status} ({kind})" if kind else f"answered {status}"
+        raise Failure(text, status, self.quote(complaint(_decoded(body))))
+
+    async def request(self, method: str, path: str, limit: int = SMALL_REPLY_BYTES, **content: Any) -> Reply:
+        """Return the whole of a successful reply of at most `limit` bytes, or raise Failure."""
+        async with self.stream(method, path, limit, **content) as reply:
+            return Reply(b"".join([piece async for piece in reply.pieces]), reply.headers)
 
     def redact(self, text: str) -> str:
         return text.replace(self.key, MASK) if self.key else text
@@ -146,15 +160,14 @@ def _tidied(text: str) -> str:
     return " ".join(text.split())[:QUOTED_CHARACTERS]
 
 
-async def _read(response: Any, limit: int) -> bytes:
-    """Return the body without unpacking it, as a compressed one could be of any size."""
-    pieces, size = [], 0
+async def _pieces(response: Any, limit: int) -> AsyncIterator[bytes]:
+    """Yield the body without unpacking it, as a compressed one could be of any size."""
+    size = 0
     async for piece in response.aiter_raw():
         if (size := size + len(piece)) > limit:
             status = response.status_code
             raise Failure(f"sent an oversized reply (status {status}, over {limit:,} bytes)", status)
-        pieces.append(piece)
-    return b"".join(pieces)
+        yield piece
 
 
 def _cause(error: BaseException) -> str:
