@@ -40,6 +40,7 @@ class Metric:
 _VBENCH = Metric(
     "VBench", "genbench.metrics.vbench", tolerance=0.01, by_sample=False, parts=DIMENSIONS, seeded=True
 )
+_ROUGE = Metric("ROUGE-1", "genbench.metrics.rouge", tolerance=0.01, seeded=True)
 _PICTURES = Metric("Picture statistics", "genbench.metrics.pictures", by_sample=False, sufficient=False)
 # The tolerances of CLIP and FID are the half-widths of MLPerf's windows.
 METRICS = {
@@ -63,6 +64,11 @@ METRICS = {
         counts=("errors", "words"),
         replaces="word_accuracy",
     ),
+    "rouge1": _ROUGE,
+    "rouge2": replace(_ROUGE, label="ROUGE-2"),
+    "rougeL": replace(_ROUGE, label="ROUGE-L"),
+    "rougeLsum": replace(_ROUGE, label="ROUGE-Lsum"),
+    "gen_len": Metric("Characters in a reply", _ROUGE.module, sufficient=False),
     "clip": Metric("CLIP", "genbench.metrics.clip", tolerance=0.002, seeded=True),
     "fid": Metric(
         "FID",
