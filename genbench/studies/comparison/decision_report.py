@@ -310,7 +310,7 @@ def _assumptions(decision: Decision) -> Iterator[str]:
         )
     for machine in (one for one in decision.machines if one.offers):
         prices = [_price(Option(way, offer)) for way, offer in machine.offers.items() if way != "always_on"]
-        if (offer := machine.offers.get("always_on")) and offer != machine.offers["on_demand"]:
+        if (offer := machine.offers.get("always_on")) and offer != machine.offers.get("on_demand"):
             prices.append(terms(offer))
         yield f"Prices of {machine.name}: {'; '.join(prices)}."
 

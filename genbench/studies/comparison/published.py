@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 TABLE = Path(__file__).with_name("published.csv")  # in the columns of a summary_results.json
 LOGS = Path("performance", "run_1")
-MODELS = {benchmark.name: benchmark for benchmark in BENCHMARKS.values()}
+MODELS = {b.name: b for b in BENCHMARKS.values() if b.score_labels}
 LISTED_MODELS = MODELS | {name: benchmark for benchmark in MODELS.values() for name in benchmark.other_names}
 # The columns of summary.csv and summary.json, by their names in summary_results.json.
 NEW_COLUMNS = {

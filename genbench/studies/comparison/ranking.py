@@ -229,7 +229,7 @@ class Comparison:
         entry.machines_needed = load.machines_needed() if load else None
         options = cost.options([one for one in self.offers if row.answers_to(one.system)], row.accelerators)
         if options or (self.offers and row.kind == "run" and row.per_hour):
-            entry.costs = _quotes(row, [option for option in options if option.way == "on_demand"], load)
+            entry.costs = _quotes(row, [option for option in options if option.is_quoted], load)
         entry.break_even = cost.break_even(
             options, row.mean_watts or 0, row.energy_is_whole_system, self.utilisation
         )
@@ -429,7 +429,9 @@ def _quotes(row: Row, rentals: Sequence[Option], load: Load | None) -> list[Quot
             per=per,
             amount=option.per_hour / row.per_hour * row.task.priced_count,
             per_hour=option.per_hour,
-            timed_phase=cost.of_seconds(offer, row.duration_s).amount if row.duration_s else None,
+            timed_phase=cost.of_seconds(offer, row.duration_s).amount
+            if row.duration_s and not offer.is_reserved
+            else None,
             per_day=option.per_day(load) if load else None,
         )
         quotes.append(quote)

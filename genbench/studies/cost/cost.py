@@ -39,14 +39,17 @@ class Offer:
     lifetime_years: float | None = None
     electricity_per_kwh: float | None = None
     is_spot: bool = False  # the seller may take the machine back
+    is_reserved: bool = False  # every hour of the term is billed, busy or not
+    term_months: float | None = None
+    upfront_price: float | None = None  # of the whole system, for the whole term
 
     @property
     def ways(self) -> list[Way]:
         """The ways to pay that it speaks of. One with no price at all counts as an incomplete rental."""
-        rents: list[Way] = ["on_demand", "always_on"]
+        rents: list[Way] = ["always_on"] if self.is_reserved else ["on_demand", "always_on"]
         if not self.purchase_price:
             return rents
-        return [*rents, "owned"] if self.price_per_hour else ["owned"]
+        return [*rents, "owned"] if self.price_per_hour or self.upfront_price else ["owned"]
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,11 @@ class Option:
     accelerators: int | None = None  # those that the work uses, if that is known
 
     @property
+    def is_quoted(self) -> bool:
+        """Whether it is the way in which the offer quotes its rent."""
+        return self.way == ("always_on" if self.offer.is_reserved else "on_demand")
+
+    @property
     def missing(self) -> list[str]:
         """What the offer lacks for this way, or how it does not fit the machine."""
         offer, used = self.offer, self.accelerators
@@ -87,7 +95,7 @@ class Option:
         kind, is_per_accelerator = "purchase", False
         if self.way != "owned":
             kind, is_per_accelerator = "offer", offer.unit == "accelerator-hour"
-            needed = {"hourly price": offer.price_per_hour, "billed unit": offer.unit}
+            needed = {"hourly price": offer.price_per_hour or offer.upfront_price, "billed unit": offer.unit}
             needed |= {"currency": offer.currency, "date": offer.date}
         missing = [f"the {kind} has no {name}" for name, value in needed.items() if not value]
         if is_per_accelerator and not offer.count:
@@ -100,11 +108,13 @@ class Option:
 
     @property
     def per_hour(self) -> float:
-        """The price of an hour of the whole machine. A purchase is spread over every hour of its life."""
+        """The price of an hour of the whole machine. A purchase or an upfront price is spread over all its hours."""
         offer = self.offer
         if self.way == "owned":
             return (offer.purchase_price or 0) / (offer.lifetime_years or math.inf) / YEAR_H
-        return (offer.price_per_hour or 0) * ((offer.count or 0) if offer.unit == "accelerator-hour" else 1)
+        billed = (offer.count or 0) if offer.unit == "accelerator-hour" else 1
+        upfront = (offer.upfront_price or 0) / (offer.term_months or math.inf) / MONTH_H
+        return (offer.price_per_hour or 0) * billed + upfront
 
     @property
     def least_hours(self) -> float:
