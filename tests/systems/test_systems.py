@@ -27,7 +27,7 @@ with test_systems.started() as system:
     system.begin_timing()
     print(test_systems.complete(system, [test_systems.request("abc")], 60)[0].resolved().data)
     system.end_timing()
-print(*{"torch", "httpx"} & sys.modules.keys())
+print(*{"torch", "aiohttp"} & sys.modules.keys())
 """
 
 
@@ -67,7 +67,7 @@ def test_each_job_gets_its_own_chunks_and_then_its_output(toy, monkeypatch, spre
     assert events == [[Chunk(0), *[Chunk(1)] * len(word), Output(word[::-1])] for word in words]
 
 
-def test_a_users_engine_on_the_cpu_needs_neither_torch_nor_httpx():
+def test_a_users_engine_on_the_cpu_needs_neither_torch_nor_aiohttp():
     command = [sys.executable, "-c", WITHOUT_TORCH]
     ran = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert ran.stdout.split() == ["cba"], ran.stderr

@@ -1,17 +1,19 @@
 """HTTP to one server. It never retries, and never goes to an address that the server or a proxy names.
 
-httpx is imported on first use, so that a run with no endpoint does not wait for it.
+aiohttp reads a streamed token in a third of httpx's time. It is imported on first use, so that a run with no
+endpoint does not wait for it.
 """
 
+import io
 import json
 import os
 import re
 import socket
 import ssl
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from http.client import responses
 from typing import Any, TypeVar
 
@@ -27,6 +29,7 @@ KEY_VARIABLE = "GENBENCH_API_KEY"
 CONNECT_S = 10
 # Under the 5 s after which uvicorn drops an idle connection: a request that met the drop would fail.
 KEEP_ALIVE_S = 2
+HEADER_BYTES = 1 << 16
 SMALL_REPLY_BYTES = 1 << 20
 QUOTED_CHARACTERS = 200
 ROUTES = re.compile(r"(/v1(/(videos|images|audio|models|chat|completions)(/.*)?)?)?/*$")
@@ -61,16 +64,15 @@ def api_key() -> str | None:
 
 def base_url(address: str, prefix: str = "/v1") -> str:
     """Return the address up to its routes' prefix. One that is refused is not repeated: it may hold a secret."""
-    import httpx
+    from yarl import URL
 
     if re.search("[@?#]", address):
         raise InputError(
             f"--endpoint takes no user name, password or query. Put the server's key in {KEY_VARIABLE}."
         )
-    with suppress(httpx.InvalidURL, ValueError):
-        url = httpx.URL(address)
-        has_host = re.fullmatch(r"[\w.:-]+", url.host) and 0 < (url.port or 80) < 1 << 16
-        if url.scheme in ("http", "https") and has_host:
+    with suppress(ValueError):
+        url = URL(address)
+        if url.scheme in ("http", "https") and re.fullmatch(r"[\w.:-]+", url.host or "") and url.port:
             return ROUTES.sub("", str(url), count=1) + prefix
     raise InputError("--endpoint is not an HTTP address. Write it as http://localhost:8000.")
 
@@ -99,41 +101,46 @@ class Client:
     """For one event loop. Each request in flight has a connection of its own, so none waits for a pool."""
 
     def __init__(self, address: str, prefix: str = "/v1") -> None:
-        import httpx
+        import certifi
 
         self.base, self.key = base_url(address, prefix), api_key()
+        self._session: Any = None
+        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if self.base.startswith("https:"):  # loading the certificates takes a while
+            authorities = os.environ.get("SSL_CERT_FILE") or certifi.where()
+            self._tls.load_verify_locations(authorities, os.environ.get("SSL_CERT_DIR") or None)
+
+    def _open(self) -> Any:
+        import aiohttp
+
         headers = {"User-Agent": f"genbench/{__version__}", "Accept-Encoding": "identity"}
-        # Loading the certificates takes a while, so plain HTTP gets a context that trusts nobody.
-        secure = self.base.startswith("https:")
-        tls = httpx.create_ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        self._connect = partial(
-            httpx.AsyncClient,
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S, ssl=self._tls),
             headers=headers | ({"Authorization": f"Bearer {self.key}"} if self.key else {}),
-            verify=tls,
-            timeout=httpx.Timeout(None, connect=CONNECT_S),
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=KEEP_ALIVE_S),
-            follow_redirects=False,
+            timeout=aiohttp.ClientTimeout(connect=CONNECT_S),
+            cookie_jar=aiohttp.DummyCookieJar(),  # a balancer's cookie would send every request to one replica
+            auto_decompress=False,  # a compressed body could be of any size
+            max_field_size=HEADER_BYTES,
+            middlewares=[_once],
             trust_env=False,
         )
-        self._broken = httpx.TransportError
-        # One httpx pool would do, but its time for each request grows with the square of its connections.
-        self._idle: list[httpx.AsyncClient] = []
 
     @asynccontextmanager
     async def stream(self, method: str, path: str, limit: int, **content: Any) -> AsyncIterator[Stream]:
-        """Give a successful reply as it arrives. Entering and reading raise Failure, as does passing `limit` bytes."""
-        link = self._idle.pop() if self._idle else self._connect()
-        try:
-            async with link.stream(method, f"{self.base}/{path}", **content) as response:
-                if response.is_success:
+        """Give a successful reply as it arrives. Entering and reading raise Failure, as does passing `limit` bytes.
+
+        The content is `json`, `params`, or `files`: a form's parts, each a file name or None, a value and maybe a type.
+        """
+        self._session = self._session or self._open()
+        if "files" in content:
+            content["data"] = _form(content.pop("files"))
+        url = f"{self.base}/{path}"
+        with _disconnections():
+            async with self._session.request(method, url, allow_redirects=False, **content) as response:
+                if 200 <= (status := response.status) < 300:
                     yield Stream(_pieces(response, limit), response.headers)
                     return
                 body = b"".join([piece async for piece in _pieces(response, SMALL_REPLY_BYTES)])
-        except self._broken as error:
-            raise Disconnected(f"gave no whole reply ({_cause(error)})") from None
-        finally:
-            self._idle.append(link)
-        status = response.status_code
         kind = "a redirect, which is never followed" if 300 <= status < 400 else responses.get(status)
         text = f"answered {status} ({kind})" if kind else f"answered {status}"
         raise Failure(text, status, self.quote(complaint(_decoded(body))))
@@ -151,8 +158,35 @@ class Client:
         return _tidied(self.redact(str(said)))
 
     async def close(self) -> None:
-        while self._idle:
-            await self._idle.pop().aclose()
+        if session := self._session:
+            self._session = None
+            await session.close()
+
+
+def _form(parts: Mapping[str, tuple[Any, ...]]) -> Any:
+    import aiohttp
+
+    form = aiohttp.FormData(default_to_multipart=True)
+    for name, (filename, value, *kind) in parts.items():
+        value = io.BytesIO(value) if filename else value
+        form.add_field(name, value, filename=filename, content_type=kind[0] if kind else None)
+    return form
+
+
+@contextmanager
+def _disconnections() -> Iterator[None]:
+    import aiohttp
+
+    try:
+        yield
+    except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
+        raise Disconnected(f"gave no whole reply ({_cause(error)})") from None
+
+
+async def _once(request: Any, send: Any) -> Any:
+    """aiohttp sends a GET again if it sees the connection break, so it is not left to see that."""
+    with _disconnections():
+        return await send(request)
 
 
 def _tidied(text: str) -> str:
@@ -161,17 +195,16 @@ def _tidied(text: str) -> str:
 
 
 async def _pieces(response: Any, limit: int) -> AsyncIterator[bytes]:
-    """Yield the body without unpacking it, as a compressed one could be of any size."""
-    size = 0
-    async for piece in response.aiter_raw():
-        if (size := size + len(piece)) > limit:
-            status = response.status_code
-            raise Failure(f"sent an oversized reply (status {status}, over {limit:,} bytes)", status)
-        yield piece
+    size, status = 0, response.status
+    with _disconnections():
+        while piece := await response.content.readany():
+            if (size := size + len(piece)) > limit:
+                raise Failure(f"sent an oversized reply (status {status}, over {limit:,} bytes)", status)
+            yield piece
 
 
 def _cause(error: BaseException) -> str:
-    """Return the system's own words, such as "Connection refused", which httpx buries. Its own may quote the server."""
+    """Return the system's own words, such as "Connection refused". Those of aiohttp may quote the server."""
     text, cause = type(error).__name__, error.__cause__
     while cause:
         if isinstance(cause, ssl.SSLError | socket.gaierror):

@@ -256,7 +256,7 @@ class Holding:
 
 def test_separate_queries_never_wait_in_the_client(host, connect):
     system = connect("image", host(Faulty(Sglang("image"), held := Holding())), batch_size=1)
-    ends = [Future() for _ in range(120)]  # more than httpx's own pool lets through
+    ends = [Future() for _ in range(120)]  # more than aiohttp's own pool lets through
     for end in ends:
         system.submit([Job(REQUEST, end.set_result)])
     until(lambda: held.now == len(ends), 60)
