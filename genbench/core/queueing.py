@@ -149,7 +149,7 @@ def _events(
                 cost += costs[taken + size]
                 size += 1
             held = kind if free[kind] else fresh if free[fresh] else free.argmax()
-            swap_s = 0.0 if held in (kind, fresh) else models[kind, 2]
+            swap_s = 0.0 if free[kind] or free[fresh] else models[kind, 2]
             free[held] -= 1
             busy += 1
             level = (busy + up - 1) // up if servers > 1 else 1
