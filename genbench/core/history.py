@@ -27,6 +27,7 @@ class Finished(Record):
     file: str | None = Field(default=None, pattern=r"^\d+\.[a-z0-9]+$")  # in outputs/; None: it was not kept
     sha256: str | None = None
     raw_sha256: str | None = None  # of the output before it was encoded
+    token_ids_sha256: str | None = None  # of a reply's ids, which are then its response in LoadGen's log
     decoded_sha256: str | None = None  # of what a file holds, where something else encoded it
     problem: str | None = None
     tokens: int | None = None

@@ -47,11 +47,17 @@ def why_invalid(log: dict[str, Any]) -> str | None:
     return next((words for key, words in faults.items() if log.get(key) is False), f"see {SUMMARY}")
 
 
+def logged(folder: Path) -> list[dict[str, Any]]:
+    """Return the entries of the accuracy log."""
+    return json.loads((folder / ACCURACY).read_bytes())
+
+
 def responses(folder: Path) -> list[tuple[int, str]]:
-    """Return each logged response's place in the pool and its output's sha256, or raise ValueError."""
+    """Return each logged response's place in the pool and its data in hex, or raise ValueError.
+
+    The data is a reply's token ids where the system gave them, and otherwise the output's sha256.
+    """
     try:
-        return [
-            (int(one["qsl_idx"]), one["data"].lower()) for one in json.loads((folder / ACCURACY).read_bytes())
-        ]
+        return [(int(one["qsl_idx"]), one["data"].lower()) for one in logged(folder)]
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{ACCURACY} is not a list of responses") from error

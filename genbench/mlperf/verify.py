@@ -38,6 +38,7 @@ SUMMARY_KEYS = {
     "Samples per second": "result_samples_per_second",
     "Tokens per second": "result_tokens_per_second",
     "Completed samples per second": "result_completed_samples_per_sec",
+    "Completed tokens per second": "result_completed_tokens_per_second",
     "Mean latency (ns)": "result_mean_latency_ns",
     "Early stopping 90.0th percentile estimate": "early_stopping_latency_ss",
     "Early stopping 99.0th percentile estimate": "early_stopping_latency_ms",
@@ -219,10 +220,12 @@ def _responses(folder: RunFolder) -> Iterator[str]:
         logs.parent.glob("accuracy-superseded-*")
     )  # of the outputs that were made for early checks
     logged = {response for one in (*earlier, logs) for response in loadgen_log.responses(one)}
+    logged |= {(place, content_digest(bytes.fromhex(data))) for place, data in logged}  # of token ids
     places = {index: place for place, index in enumerate(sorted({line.index for line in lines}))}
     anywhere = {sha256 for _, sha256 in logged} if earlier else set()
     for line in lines:
-        if (places[line.index], line.raw_sha256) not in logged and line.raw_sha256 not in anywhere:
+        response = line.token_ids_sha256 or line.raw_sha256
+        if (places[line.index], response) not in logged and response not in anywhere:
             yield f"The output of sample {line.index} is not the response in LoadGen's accuracy log."
 
 

@@ -60,6 +60,7 @@ class Output:
     data: np.ndarray | str | bytes | None
     problem: str | None = None  # what the system itself saw go wrong, such as NaN before the cast to uint8
     tokens: int | None = None
+    token_ids: Sequence[int] = ()  # of a reply, with its EOS, where the system gives them
     counts: dict[str, int] = field(default_factory=dict)  # such as prompt_tokens and cached_tokens
     stages_s: dict[str, float] = field(default_factory=dict)  # this sample's share of its batch's time
     work: Work = field(default_factory=Work)
@@ -78,6 +79,7 @@ class Chunk:
     """A notice that part of an output has reached host memory. The Output that follows holds all of it."""
 
     size: float  # in characters, samples or whatever the output's length counts
+    token_ids: Sequence[int] = ()  # of the first chunk that holds anything: all of the reply's so far
 
 
 # Given the number of requests still running, the waiting ones that may start now. It never blocks.

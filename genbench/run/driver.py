@@ -149,7 +149,9 @@ class Driver:
         varied: bool = False,
     ) -> None:
         """Run one of LoadGen's tests. With `varied`, the system is sent varied copies of the samples."""
-        test = Test(traffic, self.loadgen_name, logs, accuracy, self.counts_tokens, rate, audit)
+        # In a closed loop, LoadGen would report the time to the first token in place of the latency.
+        first_tokens = traffic.scenario == "server" and "ttft" in self.family.task.measures
+        test = Test(traffic, self.loadgen_name, logs, accuracy, self.counts_tokens, rate, audit, first_tokens)
         drive(self.system, Library(self.family, samples, test, varied), sink, self.timeout_s)
 
 

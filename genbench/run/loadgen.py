@@ -27,7 +27,7 @@ from genbench.core.errors import RunError
 from genbench.core.loadgen_log import USER_CONF
 from genbench.core.names import LOADGEN_SCENARIOS
 from genbench.core.records import Sample, Traffic
-from genbench.models.base import Family, Output, Request
+from genbench.models.base import Chunk, Family, Output, Request
 from genbench.run.variation import vary
 from genbench.systems.base import Job, System, stuck
 
@@ -37,6 +37,7 @@ AUDIO_BUDGET_BYTES = 256_000_000  # of decoded audio in memory; the rest waits o
 CLIP_GAP_BYTES = 1 << 16  # a page fault maps this much around it, which must not be a finished clip's
 # LoadGen calls a run with fewer queries invalid: they cannot bound the 90th or the 99th percentile.
 MIN_QUERIES = {"single-stream": 64, "server": 662}
+NO_LIMIT_S = 1e6
 OFFLINE_SLACK = 1.1  # LoadGen's own
 HEADROOM = 1.2  # so that an official Offline run outlasts its 600 s even if the system beats its calibration
 
@@ -50,6 +51,7 @@ class Test:
     count_tokens: bool = False
     rate: float = 1.0  # samples per second: the arrival rate in Server, elsewhere the one expected
     audit: Mapping[str, int] | None = None  # a compliance test's settings
+    first_tokens: bool = False  # whether LoadGen is told of each, and holds TTFT and TPOT in place of latency
 
     @property
     def per_query(self) -> int:
@@ -68,8 +70,6 @@ def test_settings(test: Test, count: int) -> Any:
     traffic, scenario, settings = test.traffic, LOADGEN_SCENARIOS[test.traffic.scenario], built_in(test)
     settings.scenario = getattr(lg.TestScenario, scenario)
     settings.mode = lg.TestMode.AccuracyOnly if test.accuracy else lg.TestMode.PerformanceOnly
-    # With token latencies, every scenario but Offline would report the time to the first token.
-    settings.use_token_latencies = test.count_tokens and traffic.scenario == "offline"
     if traffic.rules == "mlperf":
         overrides = _official_overrides(test, settings, count)
         lines = [f"{test.name}.{scenario}.{key} = {value}\n" for key, value in overrides.items()]
@@ -82,6 +82,10 @@ def test_settings(test: Test, count: int) -> Any:
         settings.performance_sample_count_override = min(count, ACCURACY_POOL) if test.accuracy else count
         settings.sample_concatenate_permutation = False
         settings.server_target_qps = test.rate
+    settings.use_token_latencies = test.first_tokens or (test.count_tokens and traffic.scenario == "offline")
+    if test.first_tokens:
+        settings.ttft_latency = round(traffic.limits.get("ttft.p99", NO_LIMIT_S) * 1e9)
+        settings.tpot_latency = round(traffic.limits.get("tpot.p99", NO_LIMIT_S) * 1e9)
     settings.multi_stream_samples_per_query = traffic.samples_per_query
     if traffic.latency_bound_s:
         settings.server_target_latency_ns = round(traffic.latency_bound_s * 1e9)
@@ -257,6 +261,7 @@ class _Exchange:
         self.test = library.test
         self.changed = threading.Condition()
         self.open: set[int] = set()  # LoadGen's ids of the samples that it is waiting for
+        self.unbegun: set[int] = set()  # those of them whose first token it is still to be told of
         self.unsettled = 0  # samples that the sink has not been handed yet
         self.held: list[Completed] = []
         self.queries = 0
@@ -288,7 +293,7 @@ class _Exchange:
             abandoned, self.open = self.open, set()
             held, self.held = self.held, []
             self.changed.notify_all()
-        _complete_empty(list(abandoned))
+        self._complete_empty(list(abandoned))
         for completed in held:
             self.sink.put(completed)
 
@@ -304,11 +309,12 @@ class _Exchange:
         issued = time.perf_counter()
         with self.changed:
             if self.failure:
-                _complete_empty([item.id for item in query])
+                self._complete_empty([item.id for item in query])
                 return
             if not self.open:
                 self.last_sign = issued
             self.open.update(item.id for item in query)
+            self.unbegun.update(item.id for item in query if self.test.first_tokens)
             self.unsettled += len(query)
         try:
             self.first_issue = self.first_issue or issued
@@ -321,12 +327,28 @@ class _Exchange:
             self.abort(error)
 
     def _job(self, key: int, place: int, issued: float) -> Job:
-        chunks: list[tuple[float, float]] = []
-        return Job(
-            self.library.requests[place],
-            partial(self.done, _Issued(key, place, self.queries, issued, chunks)),
-            lambda chunk: chunks.append((time.perf_counter() - issued, chunk.size)),
-        )
+        job = _Issued(key, place, self.queries, issued, [])
+        return Job(self.library.requests[place], partial(self.done, job), partial(self.chunk, job))
+
+    def chunk(self, job: _Issued, chunk: Chunk) -> None:
+        job.chunks.append((time.perf_counter() - job.at, chunk.size))
+        if chunk.size and job.key in self.unbegun:
+            with self.changed:
+                self._begin(job.key, chunk.token_ids)
+
+    def _begin(self, key: int, token_ids: Sequence[int]) -> None:
+        """Tell LoadGen of an open sample's first tokens, once. The caller holds the lock."""
+        if key in self.unbegun and key in self.open:
+            self.unbegun.remove(key)
+            ids = as_response(token_ids)
+            lg.FirstTokenComplete([lg.QuerySampleResponse(key, ids.ctypes.data, ids.nbytes)])
+
+    def _complete_empty(self, keys: list[int]) -> None:
+        responses = [lg.QuerySampleResponse(key, 0, 0) for key in keys]
+        if responses and self.test.first_tokens:  # without one, LoadGen reads past the end of its records
+            lg.FirstTokenComplete(responses)
+        if responses:
+            lg.QuerySamplesComplete(responses)
 
     def _save_between_queries(self) -> None:
         """LoadGen starts the next query's clock only when the issue callback has returned."""
@@ -346,6 +368,7 @@ class _Exchange:
             with self.changed:
                 if job.key not in self.open:
                     return
+                self._begin(job.key, end.token_ids[:1])  # of a reply that was not streamed
                 self.open.remove(job.key)
             self.last_sign = now = time.perf_counter()
             logged = _complete(job.key, end)
@@ -366,25 +389,27 @@ class _Exchange:
             self.abort(error)
 
 
+def as_response(token_ids: Sequence[int]) -> np.ndarray:
+    """Return token ids as MLPerf's scripts read them from the accuracy log."""
+    return np.array(token_ids, "<i4")
+
+
 def _complete(key: int, output: Output) -> bool:
-    """The response is the whole output. Where LoadGen would log it, it logs the output's sha256 instead.
+    """The response is the whole output. Where LoadGen would log it, it logs its token ids or its sha256 instead.
 
     It calls `shorten` after it has stopped the sample's clock. One raw video would take 448 MB of hex.
     Returns whether the response was logged.
     """
     raw = output.raw()
-    digest = np.zeros(32, np.uint8)
+    logged: list[np.ndarray] = []  # which keeps the data alive
 
     def shorten(response: Any) -> None:
-        digest[:] = np.frombuffer(hashlib.sha256(output.resolved().raw().data).digest(), np.uint8)
-        response.data, response.size = digest.ctypes.data, digest.size
+        whole = output.resolved()
+        digest = np.frombuffer(hashlib.sha256(whole.raw().data).digest(), np.uint8)
+        logged.append(data := as_response(whole.token_ids) if whole.token_ids else digest)
+        response.data, response.size = data.ctypes.data, data.nbytes
 
     lg.QuerySamplesComplete(
         [lg.QuerySampleResponse(key, raw.ctypes.data, raw.size, output.tokens or 0)], shorten
     )
-    return bool(digest.any())
-
-
-def _complete_empty(keys: list[int]) -> None:
-    if keys:
-        lg.QuerySamplesComplete([lg.QuerySampleResponse(key, 0, 0) for key in keys])
+    return bool(logged)

@@ -17,7 +17,7 @@ from genbench.core.history import Finished
 from genbench.core.records import Sample
 from genbench.core.store import RunFolder, write_whole
 from genbench.models.base import Output
-from genbench.run.loadgen import Completed, Sink
+from genbench.run.loadgen import Completed, Sink, as_response
 from genbench.tasks import media
 from genbench.tasks.base import Task, content_digest
 
@@ -116,6 +116,7 @@ class Writer(Sink):
         line = Finished(
             index=sample.index,
             raw_sha256=content_digest(output.data),
+            token_ids_sha256=content_digest(as_response(output.token_ids)) if output.token_ids else None,
             varied=self.varied,
             tokens=output.tokens,
             counts=output.counts,

@@ -150,7 +150,7 @@ class Member(LocalSystem):
 
     def _deliver(self, key: str, event: Output | Chunk | BaseException) -> None:
         if self.speaks and isinstance(event, Chunk):
-            self.link.send("chunk", key=key, size=event.size)
+            self.link.send("chunk", key=key, chunk=vars(event))
         elif self.speaks and isinstance(event, Output):
             self.tell_use()
             self.link.send("output", key=key, output=vars(event.resolved()))

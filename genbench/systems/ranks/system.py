@@ -140,7 +140,7 @@ class RankSystem:
                 with self._lock:
                     self.family.elsewhere |= EngineUse(**message["use"])
             case "chunk":
-                replica.jobs[message["key"]].chunk(Chunk(message["size"]))
+                replica.jobs[message["key"]].chunk(Chunk(**message["chunk"]))
             case "output":
                 with self._lock:
                     job = replica.jobs.pop(message["key"])
