@@ -137,9 +137,15 @@ class GenerationOptions:
     )
     max_tokens: Annotated[int, Gt(0), Le(100_000)] | None = option(
         None,
-        "The most tokens for 30 s of audio. Default: 200 on MLPerf's set, and the model's own limit on yours.",
+        "The most tokens in a reply, or for 30 s of audio. Default: the profile's on its own set; on yours, "
+        "1,024 for a reply and the model's own limit for audio.",
         by_task=True,
         commands="run serve",
+    )
+    template: Literal["chat", "none"] | None = option(
+        None,
+        "none sends each prompt as it is, with no chat template. Default: chat, except on MLPerf's set.",
+        by_task=True,
     )
     beam_size: Annotated[int, Gt(0), Le(64)] | None = option(
         None,
@@ -191,6 +197,11 @@ class SystemOptions:
     dialect: str | None = option(
         None,
         "Which server's API the endpoint speaks, such as vllm-omni or sglang. Default: the one that it names.",
+    )
+    tokenizer: str | None = option(
+        None,
+        "The Hub id, folder or tokenizer.json that counts a server's or your engine's tokens. Default: the model's.",
+        by_task=True,
     )
 
 
@@ -268,7 +279,7 @@ class Options(ScoringOptions, TrafficOptions, SystemOptions, GenerationOptions):
     )
     model: str | None = option(
         None,
-        "A Hub id or a folder, in place of the profile's: any diffusers pipeline, or a speech model.",
+        "A Hub id or a folder, in place of the profile's: any diffusers pipeline, speech or language model.",
         commands="run serve score estimate fetch",
     )
     weights: Literal["real", "random"] = option(

@@ -53,6 +53,8 @@ class EngineSettings(_Watched):
     steps: int | None = None
     guidance: float | None = None
     language: str | None = None
+    max_tokens: int | None = None
+    template: str | None = None  # "none": send the prompt as it is, with no chat template
 
     @property
     def torch_dtype(self) -> "torch.dtype":
@@ -74,3 +76,6 @@ class EngineRequest(_Watched):
     height: int | None = None
     image: "Image.Image | None" = None  # a video's first frame, in RGB at that size
     audio: "np.ndarray | None" = None  # the whole clip: mono float32 at 16 kHz
+    messages: list[dict[str, Any]] | None = None  # the whole chat in OpenAI's shape, even of a lone prompt
+    tools: list[dict[str, Any]] | None = None
+    token_ids: list[int] | None = None  # where the set gives its prompts as tokens

@@ -69,6 +69,14 @@ METRICS = {
     "rougeL": replace(_ROUGE, label="ROUGE-L"),
     "rougeLsum": replace(_ROUGE, label="ROUGE-Lsum"),
     "gen_len": Metric("Characters in a reply", _ROUGE.module, sufficient=False),
+    "reply_length": Metric(
+        "Reply length",
+        "genbench.metrics.replies",
+        " characters",
+        tolerance=0.1,
+        by_sample=False,
+        sufficient=False,
+    ),
     "clip": Metric("CLIP", "genbench.metrics.clip", tolerance=0.002, seeded=True),
     "fid": Metric(
         "FID",

@@ -18,6 +18,7 @@ FAMILIES = {
     "diffusers": "genbench.models.diffusion.family:Diffusion",
     "whisper": "genbench.models.whisper.family:Whisper",
     "transformers": "genbench.models.asr.family:Transformers",
+    "llm": "genbench.models.llm.family:LanguageModel",
 }
 ENGINE_FAMILIES = {"faster-whisper": "whisper"}  # engines that one family alone has
 

@@ -2,10 +2,12 @@
 
 import time
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
@@ -65,6 +67,9 @@ class Output:
     stages_s: dict[str, float] = field(default_factory=dict)  # this sample's share of its batch's time
     work: Work = field(default_factory=Work)
     cut_off: bool = False  # by the limit on tokens
+    token_ends: Sequence[
+        int
+    ] = ()  # of a text that was counted afterwards: the characters up to each token's end
     pending: "Callable[[], Output] | None" = None  # converts a user's output, once the clock has stopped
 
     def resolved(self) -> "Output":
@@ -72,6 +77,13 @@ class Output:
 
     def raw(self) -> np.ndarray:
         return raw_bytes(self.data)
+
+    def in_tokens(self, chunks: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+        """Return chunks of characters with the number of tokens that each completes, if `token_ends` tells it."""
+        if not self.token_ends:
+            return list(chunks)
+        totals = [bisect_right(self.token_ends, total) for total in accumulate(size for _, size in chunks)]
+        return [(at_s, b - a) for (at_s, _), (a, b) in zip(chunks, pairwise([0, *totals]), strict=True)]
 
 
 @dataclass(frozen=True)
@@ -182,6 +194,10 @@ class Family(ABC):
 
             return random_weights.parameters(architectures.find(self.settings.architecture))
         return self.model.parameters()
+
+    def working_gb(self) -> float | None:
+        """Return one sample's activations in a 16-bit dtype, where a family can tell them for any of its models."""
+        return None
 
     def size(self, sample: Sample | None = None) -> tuple[int, int]:
         """Return the width and height of a sample's output."""

@@ -38,8 +38,8 @@ def benchmark(task: str) -> Profile | None:
 
 def default(task: str) -> Profile:
     """Return `reference`, or the profile that the task itself declares where no family ships one."""
-    if names(task):
-        return load(task, "reference")
+    if shipped := names(task):
+        return load(task, "reference" if "reference" in shipped else "mini")
     return Profile.model_validate({"name": "default", "workload": task, **tasks.find(task).default_profile})
 
 

@@ -21,6 +21,7 @@ from genbench.core.errors import BrokenOutput, EngineError, InputError, summaris
 from genbench.core.plugin import EngineRequest, EngineSettings, watched
 from genbench.core.records import AssetRecord, Sample, Settings
 from genbench.models.base import Chunk, Engine, Family, Output, Placement, Request, Stopwatch, Take
+from genbench.models.llm.tokens import Counter
 from genbench.models.user_imports import Imports
 
 
@@ -162,6 +163,7 @@ class UserEngine:
         self, function: Callable[[list[EngineRequest]], Any], family: UserModel, watch: Stopwatch
     ) -> None:
         self.function, self.family, self.task, self.watch = function, family, family.task, watch
+        self.counter = Counter(family.settings) if "tokenizer" in self.task.options else None
         self.optimisations: list[str] = []
         self.left_out: list[str] = []
         self.failed: list[str] = []
@@ -219,18 +221,21 @@ class UserEngine:
         chunks, end = [], object()
         while (value := _call(lambda: next(stream, end), when)) is not end:
             self.watch.now()
-            if (chunk := self._output(value).resolved()).data is None:
+            if (chunk := _converted(lambda: self.task.receive(value)())).data is None:
                 yield chunk
                 return
             chunks.append(chunk.data)
             yield Chunk(len(chunk.data))
-        yield _converted(partial(self.task.join, chunks))
+        whole = _converted(partial(self.task.join, chunks))
+        yield self.counter.counted(whole) if self.counter else whole
 
     def _output(self, value: object) -> Output:
         try:
-            return Output(None, pending=cache(partial(_converted, self.task.receive(value))))
+            output = Output(None, pending=cache(partial(_converted, self.task.receive(value))))
         except BrokenOutput as fault:
             return Output(None, str(fault))
+        # LoadGen must be told the tokens when it stops the clock.
+        return self.counter.counted(output.resolved()) if self.counter else output
 
 
 def _converted(convert: Callable[[], Any]) -> Output:

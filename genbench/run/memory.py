@@ -56,6 +56,8 @@ def needs_of(family: Family, profile: Profile) -> Needs:
     working_gb, usual = _working_gb(settings.generation), _working_gb(profile.generation)
     if needs.working_gb:
         working_gb = needs.working_gb * (working_gb / usual if usual else 1)
+    if not (listed and needs.working_gb):
+        working_gb = family.working_gb() or working_gb
     parameters = needs.parameters if listed and needs.parameters else family.parameters()
     # A video's VAE decodes a few frames at a time, so its memory follows the size of a frame.
     vae_gb = (

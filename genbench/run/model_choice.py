@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
-from genbench import models
+from genbench import models, tasks
 from genbench.core import assets
 from genbench.core.errors import InputError
 from genbench.core.names import BUILT_IN_ENGINES
@@ -14,6 +14,7 @@ from genbench.core.records import Machine, Profile, Sample, Settings
 from genbench.hardware import machine
 from genbench.models import files, listing, profiles, recognition, user
 from genbench.models.base import Family, Placement
+from genbench.models.llm import tokens
 from genbench.models.user import UserCode
 from genbench.run import memory, remote, resolve
 
@@ -116,6 +117,9 @@ def choose(
 ) -> Choice:
     """Check that the model can run here. It is downloaded for that only if its family cannot size it otherwise."""
     named, declared = wanted.model not in (profile.model, None), "model" in (options.declare or ())
+    uncounted: list[str] = []
+    if (wanted.endpoint or code) and "tokenizer" in tasks.find(wanted.workload).options:
+        wanted, uncounted = tokens.choose(wanted, profile)
     family, same_architecture = create_family(wanted, profile, code), not named
     if named:  # sizing it may download it
         _check(family, options)
@@ -133,7 +137,7 @@ def choose(
     if not named:
         _check(family, options)
     comparable = same_architecture and resolve.same_shape(wanted.generation, profile.generation)
-    remarks = memory.remarks(family.settings)
+    remarks = memory.remarks(family.settings) + uncounted
     if not named:
         return Choice(family, not options.random_weights, comparable, remarks)
     if declared:

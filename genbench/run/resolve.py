@@ -190,13 +190,19 @@ def _batch_size(profile: Profile, options: Options, device: str) -> int:
     return min(largest, math.ceil((options.samples or profile.samples) / options.workers))
 
 
+def _stated(task: str, options: Options) -> set[str]:
+    """Return the names of the settings that the user gave, as options or in a profile of their own."""
+    stated = {name for name, value in vars(options).items() if value is not None}
+    if options.profile not in ("auto", *profiles.names(task)):
+        own = read_settings(Path(options.profile))
+        stated |= {*own, *own.get("generation", ())} - {"dtype"}  # which is only an accelerator's
+    return stated
+
+
 def _unstated(profile: Profile, generation: Generation, options: Options) -> tuple[str, ...]:
     """Return the settings that a user's engine may ignore, and that neither the user nor its outputs vouch for."""
     task = TASKS[profile.workload]
-    stated = {*task.required, *(name for name, value in vars(options).items() if value is not None)}
-    if options.profile not in ("auto", *profiles.names(profile.workload)):
-        own = read_settings(Path(options.profile))
-        stated |= {*own, *own.get("generation", ())} - {"dtype"}  # which is only an accelerator's
+    stated = {*task.required, *_stated(profile.workload, options)}
     if options.profile != "auto":
         stated.add("model")
     names = [
@@ -263,13 +269,12 @@ def for_inputs(settings: Settings, inputs: Inputs, options: Options) -> Settings
     if _picks_batch(settings.workload, options, settings.device) and options.rules != "mlperf":
         size = min(settings.batch_size, math.ceil(inputs.size / settings.workers))
         settings = settings.replace(batch_size=size)
-    # MLPerf's limit suits its set and the bundled one. On the user's audio it would cut transcripts off.
-    own = not inputs.official and Path(inputs.source).is_absolute()
-    reference = profiles.benchmark(settings.workload)
-    limit = reference and reference.generation.max_tokens
-    if own and not options.max_tokens and settings.generation.max_tokens == limit:
-        return settings.replace(generation=settings.generation.replace(max_tokens=None))
-    return settings
+    if inputs.official or not Path(inputs.source).is_absolute():
+        return settings
+    # A shipped profile's limit suits its own set. On the user's inputs it would cut outputs off.
+    stated = _stated(settings.workload, options)
+    changes = {name: one for name, one in TASKS[settings.workload].own_inputs.items() if name not in stated}
+    return settings.replace(generation=settings.generation.replace(**changes))
 
 
 def _absolute(value: str | None) -> str | None:

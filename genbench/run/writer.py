@@ -127,11 +127,11 @@ class Writer(Sink):
         )
         if self.timing is not None:
             times = {name: getattr(completed, name) for name in ("query", "issued_s", "latency_s")}
-            line = line.replace(timing=self.timing, chunks=list(completed.chunks), **times)
+            line = line.replace(timing=self.timing, chunks=output.in_tokens(completed.chunks), **times)
         if self.timing is not None and not line.problem:
             line = line.replace(
                 produced=self.task.produced(output.data, output.tokens),
-                times_s=self.task.times(output.data, output.tokens, completed.chunks, completed.latency_s),
+                times_s=self.task.times(output.data, output.tokens, line.chunks, completed.latency_s),
             )
         self._append(line, sync)
         self.written += 1

@@ -9,8 +9,14 @@ from genbench.core.records import Settings
 from genbench.tasks.base import Task
 from genbench.tasks.pixels import TextToImage, TextToVideo
 from genbench.tasks.speech import SpeechToText
+from genbench.tasks.text import TextGeneration
 
-TASKS: dict[str, type[Task]] = {"video": TextToVideo, "image": TextToImage, "speech": SpeechToText}
+TASKS: dict[str, type[Task]] = {
+    "video": TextToVideo,
+    "image": TextToImage,
+    "speech": SpeechToText,
+    "text": TextGeneration,
+}
 
 
 def find(name: object) -> type[Task]:

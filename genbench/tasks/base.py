@@ -35,6 +35,8 @@ class Task(ABC):
     required: ClassVar[tuple[str, ...]] = ()  # the fields of Generation that a profile must set
     known_sets: ClassVar[tuple[str, ...]] = ()  # the names that `inputs` takes in place of a path
     default_profile: ClassVar[Mapping[str, Any]] = {}  # its fields, where no model family ships one
+    # Fields of Generation for the user's own inputs, as a shipped profile's suit only its own set.
+    own_inputs: ClassVar[Mapping[str, Any]] = {}
     default_scenario: ClassVar[Scenario] = "single-stream"
     requests_at_once: ClassVar[int] = 8  # to a server in Offline: enough for one node of eight accelerators
 

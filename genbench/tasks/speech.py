@@ -26,6 +26,7 @@ class SpeechToText(Task):
     requests_at_once = 64
     default_metrics, main_scores = ("wer",), ("word_accuracy",)
     required = ("language",)
+    own_inputs: ClassVar = {"max_tokens": None}
     takes: ClassVar = {"audio": "audio"}
 
     def inputs(self, source: str, pack: bool = False) -> InputSet:

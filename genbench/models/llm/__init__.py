@@ -1,0 +1,1 @@
+"""Any causal language model of transformers, and the counting of tokens that another system wrote."""
