@@ -33,7 +33,7 @@ from genbench.hardware import machine
 from genbench.models import user
 from genbench.models.diffusion.family import Diffusion
 from genbench.run import driver, plan
-from genbench.run.loadgen import Completed
+from genbench.run.loadgen import Completed, Sink
 from genbench.run.writer import Writer
 
 SAMPLES = 2
@@ -42,7 +42,7 @@ GENERIC = 'base = "mini"\nfamily = "diffusers"\nlatent = ""\nbaseline = ""\n'
 ROUNDS = 3  # for each load of the models: two copies of one pipeline can differ by several percent
 
 
-class Inside(driver.Discard):
+class Inside(Sink):
     seconds = 0.0
 
     def put(self, completed: Completed) -> None:
@@ -112,10 +112,10 @@ def idle(scratch: Path) -> dict[str, float]:
     made, seconds = plan.make("image", options, "", code), {}
     with driver.started(made.family, None) as loaded:
         began = time.process_time()  # which other processes do not lengthen, but LoadGen's setting up does
-        loaded.test(made.run.samples, Traffic(scenario="single-stream"), scratch, driver.Discard())
+        loaded.test(made.run.samples, Traffic(scenario="single-stream"), scratch, Sink())
         seconds["single-stream, CPU time"] = (time.process_time() - began) / IDLE_SAMPLES
         seconds["single-stream"] = loadgen_log.read(scratch)["result_mean_latency_ns"] / 1e9
-        loaded.test(made.run.samples, Traffic(scenario="offline"), scratch, driver.Discard())
+        loaded.test(made.run.samples, Traffic(scenario="offline"), scratch, Sink())
         seconds["offline"] = loadgen_log.read(scratch)["result_max_latency_ns"] / 1e9 / IDLE_SAMPLES
     return seconds
 

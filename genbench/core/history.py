@@ -30,6 +30,7 @@ class Finished(Record):
     token_ids_sha256: str | None = None  # of a reply's ids, which are then its response in LoadGen's log
     decoded_sha256: str | None = None  # of what a file holds, where something else encoded it
     problem: str | None = None
+    failed: bool = False  # the problem is that the request got no output: an error or a timeout
     tokens: int | None = None
     counts: dict[str, int] = {}  # what else the system counted, such as prompt_tokens and cached_tokens
     produced: float | None = None  # its work, where the output's size is the task's unit of work
@@ -102,6 +103,7 @@ class Timing(Record):
     ended_unix_s: float | None = None
     stall_s: float | None = None  # for which the system waited for the writer
     usage: Usage = Usage()
+    expected: int | None = None  # how many samples it set out to time
     samples: int | None = None
     loadgen_sha256: str | None = None  # of LoadGen's detail log; set when the timing is complete
     summary_sha256: str | None = None

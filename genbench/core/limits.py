@@ -75,6 +75,15 @@ def subject(name: str) -> str:
     return f"{statistic} {MEASURES[measure]}"
 
 
+def amount(name: str, value: float) -> str:
+    """Return a limit's bound as a sentence gives it."""
+    return f"{100 * value:g}%" if name == ERROR_RATE else f"{value:g} s"
+
+
+def in_words(limits: Limits) -> str:
+    return ", ".join(f"{subject(name)} at most {amount(name, bound)}" for name, bound in limits.items())
+
+
 def written(name: str, bound: float) -> str:
     """Return the limit as `parse` reads it."""
     return f"{name}={100 * bound:g}%" if name == ERROR_RATE else f"{name}={bound:g}s"

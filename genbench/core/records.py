@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from genbench.core.limits import SERVER_LIMIT
+from genbench.core.limits import SERVER_LIMIT, Limits, parse
 from genbench.core.names import BUILT_IN_ENGINES, Dtype, Offload, Scenario
 from genbench.core.options import GenerationOptions, ScoringOptions, SystemOptions, TrafficOptions
 
@@ -139,6 +139,12 @@ class Rules(Record):
     dtypes: tuple[Dtype, ...]  # those that MLPerf's reference implementation runs in
     scenarios: tuple[Scenario, ...]
     server_latency_s: PositiveFloat | None = None  # the p99 that its Server scenario must hold
+    limit: tuple[str, ...] = ()  # its other limits in Server, as --limit takes them
+    interactive: tuple[str, ...] = ()  # the tighter ones of its Interactive scenario
+
+    @property
+    def server_limits(self) -> Limits:
+        return ({SERVER_LIMIT: self.server_latency_s} if self.server_latency_s else {}) | parse(self.limit)
 
 
 class Profile(Record):
@@ -202,6 +208,7 @@ class Settings(Record, SystemOptions):  # type: ignore[misc]
     tile_vae: Literal[True] | None = None
     batch_size: PositiveInt = 1
     given: tuple[str, ...] = ()  # of offload and batch_size, those that the user set, which no retry changes
+    survives_errors: Literal[True] | None = None  # an engine's exception fails its requests, and not the run
     poll_s: PositiveFloat = 0.1
     request_timeout_s: PositiveFloat | None = None  # of an endpoint; None: set by the warm-up
     workflow: dict[str, Any] | None = Field(default=None, exclude=True)  # ComfyUI's, which may hold keys

@@ -26,11 +26,21 @@ RANDOM_SCORING_NOTE = "The scoring models have random weights, so these scores s
 
 class Check(Record):
     name: Literal[
-        "outputs", "threshold", "baseline", "fidelity", "alignment", "latency", "speed", "memory", "repeats"
+        "outputs",
+        "threshold",
+        "baseline",
+        "fidelity",
+        "alignment",
+        "latency",
+        "speed",
+        "memory",
+        "repeats",
+        "errors",
     ]
     status: Literal["met", "missed", "undecided"]
     detail: str
     score: str | None = None
+    limit: str | None = None  # the name of the limit that it checks, such as latency.p95
     target: str | None = None  # in words
     margin: float | None = None  # to the nearest limit, in the score's unit; negative when it is missed
     within_noise: bool = False  # whether the 95% interval holds both outcomes
@@ -61,7 +71,11 @@ class Performance(Record):
     tpot_s: Latency | None = None
     first_audio_s: Latency | None = None
     underrun_s: Latency | None = None
-    limited: dict[str, float] | None = None  # the figure that each of the run's limits is set on
+    # The figure that each of the run's limits on times is set on. None: it falls on a request that failed.
+    limited: dict[str, float | None] | None = None
+    within_limits: float | None = None  # the share of the requests that succeeded within every limit's time
+    failed: int | None = None  # of the samples
+    error_rate: float | None = None
     stages_s: dict[str, float] | None = None  # mean per sample
     stall_s: float | None = None
     target_qps: float | None = None
@@ -160,6 +174,7 @@ class Result(Record):
     baseline: Baseline | None = None
     looped: list[int] = []  # the samples whose transcripts repeat themselves
     cut_off: list[int] = []  # those that reached the limit on tokens
+    unanswered: list[int] = []  # those that failed on every try, and so are not in the scores
     labels: dict[str, str] = {}
     folder: Path | None = Field(default=None, exclude=True)  # for callers in Python; not in result.json
 

@@ -294,7 +294,7 @@ def sign(line: Finished) -> str:
     """A digest of all that a timed line adds to the figures."""
     names = ("index", "query", "issued_s", "latency_s", "tokens", "raw_sha256", "problem")
     fields = [getattr(line, name) for name in names]
-    fields += filter(None, [line.loop, line.chunks, line.counts, line.produced, line.times_s])
+    fields += filter(None, [line.loop, line.chunks, line.counts, line.produced, line.times_s, line.failed])
     return hashlib.sha256(json.dumps(fields).encode()).hexdigest()
 
 

@@ -18,6 +18,7 @@ UNREMARKABLE = {
     "family",
     "dtype_given",
     "given",
+    "survives_errors",
     "poll_s",
     "request_timeout_s",
     "mode",

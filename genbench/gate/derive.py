@@ -23,7 +23,7 @@ from genbench.core.result import (
 )
 from genbench.core.store import RunFolder
 from genbench.core.telemetry import gpu_summary, gpu_warnings
-from genbench.gate import changes, checks, limits, quality, speed
+from genbench.gate import changes, checks, failures, limits, quality, speed
 from genbench.gate.scores import ScoreTable
 from genbench.tasks import TASKS
 
@@ -51,7 +51,7 @@ def timing_is_complete(folder: RunFolder, history: History) -> bool:
 
 def outputs_are_made(folder: RunFolder, history: History) -> bool:
     timed = not folder.run.timed or timing_is_complete(folder, history)
-    return timed and (set(folder.run.scored) <= folder.kept().keys() or is_decided(folder))
+    return timed and (set(failures.scorable(folder).scored) <= folder.kept().keys() or is_decided(folder))
 
 
 def stops_when_decided(run: Run) -> bool:
@@ -61,7 +61,7 @@ def stops_when_decided(run: Run) -> bool:
 
 def is_decided(folder: RunFolder) -> bool:
     """Say whether an early check, of the timed samples at least, met the baseline, so that no more are needed."""
-    run, scores = folder.run, folder.scores() if stops_when_decided(folder.run) else None
+    run, scores = failures.scorable(folder), folder.scores() if stops_when_decided(folder.run) else None
     if not (scores and scores.early and (named := quality.baselines(run, scores).get("named"))):
         return False
     found = checks.baseline(scores, named, quality.context(run, scores.tolerances))
@@ -88,7 +88,7 @@ def unlike(line: Finished, expected: Mapping[int, Finished]) -> bool:
 
 def problems(folder: RunFolder) -> list[str]:
     """Say what is wrong with the outputs, each alone and all together."""
-    lines = folder.lines()
+    lines = [line for line in folder.lines() if not failures.is_excused(folder.run, line)]
     alike: dict[str, dict[int, Sample]] = defaultdict(dict)
     for line in lines:
         if (content := line.decoded_sha256 or line.raw_sha256 or line.sha256) and not line.problem:
@@ -102,23 +102,30 @@ def problems(folder: RunFolder) -> list[str]:
     return list(dict.fromkeys(faults))
 
 
+def is_lost(folder: RunFolder) -> bool:
+    """Say whether broken outputs or too many errors have failed the run, so that no more work could help it."""
+    return bool(problems(folder)) or any(check.status == "missed" for check in failures.checks(folder))
+
+
 def result(folder: RunFolder) -> Result:
     run, history, scores, kept = folder.run, folder.history(), folder.scores(), folder.kept()
     timed, figures = timed_lines(folder, history), performance(folder)
     accuracy = quality.accuracy(run, scores) if scores else Accuracy()
     setup, baseline = _setup(run, history), _against_baseline(folder, history, scores)
     all_checks, decided = [_outputs_check(folder, timed, scores)], is_decided(folder)
+    gated, unanswered = failures.scorable(folder), sorted(failures.given_up(folder))
     if scores and not scores.problems:
         # Once the baseline is met, no timing waits on the samples that were left unmade.
-        all_checks += quality.all_checks(run.replace(timed=[]) if decided else run, scores, accuracy)
+        all_checks += quality.all_checks(gated.replace(timed=[]) if decided else gated, scores, accuracy)
         named = [check for check in all_checks if check.against == "named"]
         if {check.status for check in named} == {"met"} and not checks.quality_is_vouched_for(all_checks):
             all_checks.append(Check(name="baseline", status="undecided", detail=NO_CONTENT, against="named"))
+    all_checks += failures.checks(folder)
     if timing_is_complete(folder, history):
         all_checks += limits.measured(run, figures, setup)
         all_checks += _speed_checks(folder, scores)
     judged = (
-        not run.scored or run.score_later or (scores is not None and set(run.scored) <= set(scores.samples))
+        not run.scored or run.score_later or (scores is not None and set(gated.scored) <= set(scores.samples))
     )
     complete = bool(judged or decided) and outputs_are_made(folder, history)
     all_checks = limits.with_asked(all_checks, run, scores, complete)
@@ -150,6 +157,8 @@ def result(folder: RunFolder) -> Result:
         checks=all_checks,
         warnings=_warnings(run, history, timed, kept, figures, all_checks)
         + _transcript_warnings(looped, cut_off)
+        + [f"Left out of the scores, since every try failed: {_named(unanswered)}."] * bool(unanswered)
+        + list(limits.too_few(run, timed, all_checks))
         + [check.detail for check in all_checks if check.status == "undecided" and verdict == "pass"]
         + objections,
         mlperf_comparable=verdict == "pass" and closed and long_enough and not objections,
@@ -164,6 +173,7 @@ def result(folder: RunFolder) -> Result:
         baseline=baseline,
         looped=looped,
         cut_off=cut_off,
+        unanswered=unanswered,
         labels=run.labels,
         folder=folder.path.absolute(),
     )
@@ -173,7 +183,8 @@ def journal_figures(run: Run, timed: Sequence[Finished]) -> tuple[float, Latency
     """Return the samples per second and the latencies, by genbench's own clock. LoadGen's differs by microseconds."""
     scenario = run.traffic.scenario
     closed_loop = run.traffic.closed_loop
-    values = query_latencies(timed) if closed_loop else [line.latency_s or 0 for line in timed]
+    counted = failures.as_slowest(timed)
+    values = query_latencies(counted) if closed_loop else [line.latency_s or 0 for line in counted]
     busy_s = (
         sum(values) if closed_loop else max((line.issued_s or 0) + (line.latency_s or 0) for line in timed)
     )
@@ -181,7 +192,7 @@ def journal_figures(run: Run, timed: Sequence[Finished]) -> tuple[float, Latency
         p90_early_stopping=stats.early_stopping(values) if scenario == "single-stream" else None,
         p99_early_stopping=stats.early_stopping(values, 0.99) if scenario == "multi-stream" else None,
     )
-    return len(timed) / busy_s, latency
+    return sum(not line.failed for line in timed) / busy_s, latency
 
 
 def _loadgen_figures(run: Run, log: dict[str, Any]) -> tuple[float, Latency]:
@@ -219,44 +230,54 @@ def performance(folder: RunFolder) -> Performance:
         return Performance()
     timing, complete = history.timings[-1], timing_is_complete(folder, history)
     log = loadgen_log.read(folder.logs("performance")) if complete else {}
-    rate, latency = _loadgen_figures(folder.run, log) if complete else journal_figures(folder.run, timed)
+    made, limited = [line for line in timed if not line.failed], limits.figures(folder.run, timed)
+    logged = complete and len(made) == len(timed)  # LoadGen takes a failure for an answer
+    rate, latency = _loadgen_figures(folder.run, log) if logged else journal_figures(folder.run, timed)
     rate = rate or journal_figures(folder.run, timed)[0]  # LoadGen's Server rate leaves out the first query
     traffic, upper_bound = folder.run.traffic, None
     if traffic.scenario == "server":
-        held = complete and (latency.p99 or 0) <= (traffic.latency_bound_s or 0)
+        held = complete and not limits.missed(folder.run, limited)
         upper_bound = not (held and (timing.sustained or len(timed) >= LONG_SERVER_RUN))
         if held and timing.sustained is not None and traffic.rules != "mlperf":
-            rate = timing.target_qps or rate  # a short pass's own rate is the luck of its few arrivals
+            # A short pass's own rate is the luck of its few arrivals.
+            rate = timing.target_qps * (len(made) / len(timed)) if timing.target_qps else rate
 
     def per_second(amounts: list[Any]) -> float | None:
-        return None if None in amounts else rate * fmean(amounts)
+        return None if None in amounts or not amounts else rate * fmean(amounts)
 
-    logged_tokens = None if any(line.loop for line in timed) else log.get("result_tokens_per_second")
-    stages = {stage: fmean(line.stages_s.get(stage, 0) for line in timed) for stage in timed[0].stages_s}
+    logged_tokens = (
+        None if any(line.loop or line.failed for line in timed) else log.get("result_tokens_per_second")
+    )
+    stages = {
+        stage: fmean(line.stages_s.get(stage, 0) for line in made) for stage in (made or timed)[0].stages_s
+    }
     energy, telemetry = timing.usage.energy, timing.usage.telemetry
-    samples = [folder.samples[line.index] for line in timed]
+    samples = [folder.samples[line.index] for line in made]
     resized = any(one.inputs.keys() & {"width", "height"} for one in samples)
     clips = any(one.seconds for one in samples)
     task = TASKS[folder.run.settings.workload]
-    times = {name: limits.times(folder.run, timed, name) for name in task.measures}
+    times = {name: limits.times(folder.run, failures.as_slowest(timed), name) for name in task.measures}
     figures = Performance(
         samples=len(timed),
         duration_s=max((line.issued_s or 0) + (line.latency_s or 0) for line in timed),
         samples_per_s=rate,
-        tokens_per_s=logged_tokens or per_second([_useful_tokens(line) for line in timed]),
+        tokens_per_s=logged_tokens or per_second([_useful_tokens(line) for line in made]),
         audio_s_per_s=per_second(
-            [line.produced or one.seconds for line, one in zip(timed, samples, strict=True)]
+            [line.produced or one.seconds for line, one in zip(made, samples, strict=True)]
         )
         if task.work_unit == "audio seconds"
         else None,
         latency_s=latency,
+        within_limits=limits.share_within(folder.run, timed),
+        failed=len(timed) - len(made),
+        error_rate=(len(timed) - len(made)) / len(timed),
         stages_s=stages or None,
         stall_s=timing.stall_s,
         target_qps=timing.target_qps,
         rate_is_upper_bound=upper_bound,
         loadgen_valid=log["result_validity"] == "VALID" if complete else None,
         energy=energy,
-        joules_per_sample=energy.joules / len(timed) if energy else None,
+        joules_per_sample=energy.joules / len(made) if energy and made else None,
         mean_watts=energy.joules / energy.seconds if energy else None,
         gpus=gpu_summary(telemetry, None if resized else rate, clips) if telemetry else None,
     ).replace(**{f"{name}_s": stats.distribution(values) for name, values in times.items() if values})
@@ -314,7 +335,7 @@ def _against_baseline(folder: RunFolder, history: History, scores: Scores | None
 
 def _outputs_check(folder: RunFolder, timed: Sequence[Finished], scores: Scores | None) -> Check:
     kept = folder.kept()
-    count = len({line.index for line in folder.lines()})
+    count = len({line.index for line in folder.lines() if not line.failed})
     check = checks.outputs(problems(folder) + (scores.problems if scores else []), count)
     remade = sum(unlike(line, kept) for line in timed if line.file)
     if check.status == "met" and remade > max(1, MAX_REMADE * len(timed)):
@@ -405,7 +426,7 @@ def _warnings(
         found.append(
             "LoadGen calls the timed run invalid, so it cannot be exported. Its summary log says why."
         )
-    if differing := sum(unlike(line, kept) for line in timed if not line.file):
+    if differing := sum(unlike(line, kept) for line in timed if not line.file and not line.failed):
         found.append(
             f"{differing} of {len(timed)} timed outputs are not bit for bit those of the accuracy run. "
             "`genbench audit` tells whether that is only rounding."
@@ -423,12 +444,12 @@ def _transcript_warnings(looped: Sequence[int], cut_off: Sequence[int]) -> list[
         "repeat themselves in a loop, and the repeats do not count in tokens per second": looped,
         "were cut off by the limit on tokens": cut_off,
     }
-    return [
-        f"Transcripts that {fault}: {len(indices)} (sample {', '.join(map(str, indices[:SAMPLES_NAMED]))}"
-        f"{' and others' if len(indices) > SAMPLES_NAMED else ''})."
-        for fault, indices in faults.items()
-        if indices
-    ]
+    return [f"Transcripts that {fault}: {_named(indices)}." for fault, indices in faults.items() if indices]
+
+
+def _named(indices: Sequence[int]) -> str:
+    more = " and others" if len(indices) > SAMPLES_NAMED else ""
+    return f"{len(indices)} (sample {', '.join(map(str, indices[:SAMPLES_NAMED]))}{more})"
 
 
 def timed_startup(history: History) -> tuple[Startup, float | None]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from genbench.core import stats
 from genbench.core.history import Finished
+from genbench.core.limits import SERVER_LIMIT
 from genbench.core.names import Scenario
 from genbench.core.records import Run, SampleTimes, Traffic
 from genbench.core.result import Check, Interval, Latency, Performance
@@ -90,8 +91,9 @@ def load_of(traffic: Traffic) -> dict[str, float | None]:
     if traffic.scenario == "multi-stream":
         return {"--samples-per-query": traffic.samples_per_query}
     if traffic.scenario == "server":
-        bound = None if traffic.target_qps else traffic.latency_bound_s
-        return {"--target-qps": traffic.target_qps, "--latency-bound": bound}
+        held = {} if traffic.target_qps else dict(traffic.limits)  # they decide the rate that is searched for
+        load = {"--target-qps": traffic.target_qps, "--latency-bound": held.pop(SERVER_LIMIT, None)}
+        return load | {f"--limit {name}": bound for name, bound in held.items()}
     return {}
 
 
@@ -99,6 +101,7 @@ def sample_times(run: Run, timed: Sequence[Finished], figures: Performance) -> S
     """Return what each timed sample cost."""
     scenario, task = run.traffic.scenario, TASKS[run.settings.workload]
     sizes = {one.index: task.work(one) for one in run.samples}
+    timed = [line for line in timed if not line.failed] or timed
     if scenario == "offline":
         timed = sorted(timed, key=lambda line: line.latency_s or 0)
         seconds = np.diff([0, *(line.latency_s or 0 for line in timed)]).tolist()
@@ -328,6 +331,7 @@ def drift(run: Run, timed: Sequence[Finished]) -> float | None:
 
     Each late sample is set against the early one that is nearest to it in work, tokens and pixels.
     """
+    timed = [line for line in timed if not line.failed]
     latencies, task = [line.latency_s or 0 for line in timed], TASKS[run.settings.workload]
     if (third := min(len(latencies) // 3, MAX_DRIFT_PAIRS)) < MIN_DRIFT_PAIRS or min(latencies) <= 0:
         return None

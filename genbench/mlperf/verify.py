@@ -23,7 +23,7 @@ from genbench.core.records import FORMAT_VERSION, Record, Scores
 from genbench.core.result import STANDING, Result
 from genbench.core.store import SIGNATURES, RunFolder, outputs_digest, read_record, sign
 from genbench.gate import checks as gate
-from genbench.gate import derive
+from genbench.gate import derive, failures
 from genbench.metrics.measurements import Measurements
 from genbench.mlperf import findings
 from genbench.tasks.base import Task, content_digest
@@ -212,7 +212,7 @@ def _responses(folder: RunFolder) -> Iterator[str]:
     if (
         not lines
         or loads != 1
-        or derive.problems(folder)
+        or derive.is_lost(folder)
         or not derive.outputs_are_made(folder, folder.history())
     ):
         return
@@ -223,7 +223,7 @@ def _responses(folder: RunFolder) -> Iterator[str]:
     logged |= {(place, content_digest(bytes.fromhex(data))) for place, data in logged}  # of token ids
     places = {index: place for place, index in enumerate(sorted({line.index for line in lines}))}
     anywhere = {sha256 for _, sha256 in logged} if earlier else set()
-    for line in lines:
+    for line in (one for one in lines if not one.failed):
         response = line.token_ids_sha256 or line.raw_sha256
         if (places[line.index], response) not in logged and response not in anywhere:
             yield f"The output of sample {line.index} is not the response in LoadGen's accuracy log."
@@ -240,7 +240,10 @@ def _scores(folder: RunFolder) -> Iterator[str]:
         yield "scores.json was made from other inputs or outputs than this run's."
     if run.baselines and not scores.baseline and not scores.origin:
         yield "scores.json has lost the baseline that the run was given."
-    if scores.samples != sorted(run.scored or run.timed) and not scores.early:
+    if (
+        scores.samples != sorted({*(run.scored or run.timed)} - failures.given_up(folder))
+        and not scores.early
+    ):
         yield "scores.json covers other samples than the run set out to score."
     mismatches = list(_per_sample(folder, scores)) if scores.per_sample and current else []
     yield from mismatches or ["scores.json is not as genbench wrote it."] * folder.scores_were_edited()
@@ -314,6 +317,8 @@ def _result(folder: RunFolder) -> Iterator[str]:
 
 def _as_far_as(stated: Any, found: Any) -> Any:
     """Return `found` without the fields that were added to its record after `stated` was written."""
+    if isinstance(stated, list) and isinstance(found, list) and len(stated) == len(found):
+        return list(map(_as_far_as, stated, found))
     if not (isinstance(stated, Record) and isinstance(found, Record)):
         return found
     known = stated.model_fields_set

@@ -70,6 +70,7 @@ class Output:
     token_ends: Sequence[
         int
     ] = ()  # of a text that was counted afterwards: the characters up to each token's end
+    failed: bool = False  # the problem is an error or a timeout, which a limit on the error rate may allow
     pending: "Callable[[], Output] | None" = None  # converts a user's output, once the clock has stopped
 
     def resolved(self) -> "Output":

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+from genbench.core import limits
 from genbench.core.records import Run
 from genbench.gate import checks as gate
 from genbench.gate import quality
@@ -28,6 +29,8 @@ def _lines(run: Run, path: Path) -> Iterator[tuple[str, object]]:
     yield "Profile", ": ".join(filter(None, [run.profile.name, equipment.generation(run.settings)]))
     yield "System", _system(run)
     yield "Samples", f"{timing}, {len(scored)} scored, from {run.inputs.name}"
+    if traffic.limits:
+        yield "Limits", limits.in_words(traffic.limits)
     yield "Folder", path
     if run.origin:
         yield "Baseline", run.origin.folder

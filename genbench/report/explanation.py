@@ -3,9 +3,10 @@
 from functools import cached_property
 
 from genbench import metrics, tasks
+from genbench.core import limits
 from genbench.core.history import Finished, History, Startup
 from genbench.core.records import Scores
-from genbench.core.result import Check, Result
+from genbench.core.result import Check, Performance, Result
 from genbench.core.store import RunFolder
 from genbench.gate import checks as gate
 from genbench.gate import derive
@@ -111,12 +112,23 @@ def _figure_of(check: Check, result: Result) -> str | None:
         return None
     if check.score and metrics.find(check.score).statistic:
         return f"{metrics.find(check.score).label} is not as in the baseline"
+    if check.name == "latency":
+        return limited(result.performance, check.limit or limits.SERVER_LIMIT)
     return {
         "outputs": "Broken or missing outputs",
         "fidelity": f"{result.accuracy.fidelity_db or 0:.1f} dB PSNR against the stock pipeline",
-        "latency": f"p99 latency {seconds(result.performance.latency_s.p99)}",
+        "errors": "Too many requests failed",
         "memory": f"Peak memory {(setup.peak_device_bytes or setup.peak_host_bytes or 0) / 1e9:.3g} GB",
     }.get(check.name)
+
+
+def limited(figures: Performance, name: str) -> str:
+    """Return the figure that a limit is set on, after its name."""
+    if name == limits.ERROR_RATE:
+        return f"error rate {figures.error_rate or 0:.1%}"
+    value = (figures.limited or {}).get(name)
+    unknown = "falls on a failed request" if name in (figures.limited or ()) else "not measured"
+    return f"{limits.subject(name)} {unknown if value is None else seconds(value)}"
 
 
 def time_taken(slowdown: float) -> str:
@@ -129,5 +141,7 @@ def badge(status: str) -> Span:
 
 def check_name(check: Check) -> str:
     """Return a name that no other check of the run has."""
+    if check.name == "latency" and check.limit not in (None, limits.SERVER_LIMIT):
+        return f"Limit {check.limit}"
     kind = f"shipped {check.name}" if check.against == "shipped" else check.name
     return f"{metrics.find(check.score).label}: {kind}" if check.score else kind.capitalize()

@@ -128,7 +128,9 @@ def beside_the_baseline(view: RunView) -> Iterator[Block]:
 def _latest(view: RunView) -> dict[int, Finished]:
     """Return the line of each output that was kept or broken, with the problem that any of its lines had."""
     kept = {line.index: line for line in view.lines if line.file}
-    broken = {line.index: line for line in view.lines if line.problem}
+    broken = {
+        line.index: line for line in view.lines if line.problem and not (line.failed and line.index in kept)
+    }
     return kept | {
         index: kept.get(index, line).model_copy(update={"problem": line.problem})
         for index, line in broken.items()

@@ -1,7 +1,9 @@
 """The sections of a run's report on its speed, and on its GPUs while it was timed."""
 
+import math
 from collections.abc import Iterator
 
+from genbench.core import limits
 from genbench.core.result import Result
 from genbench.core.telemetry import MAX_THROTTLED, Card, GpuSummary, Telemetry
 from genbench.report import charts, equipment
@@ -21,7 +23,7 @@ from genbench.report.blocks import (
     Tile,
     on_page,
 )
-from genbench.report.explanation import RunView
+from genbench.report.explanation import RunView, limited
 from genbench.report.numbers import figure, seconds
 
 # Each reading's title, unit and note.
@@ -53,9 +55,19 @@ def tiles(view: RunView) -> Iterator[Tile]:
     }
     parts = [f"{figure(rate)} {name}" for name, rate in rates.items() if rate]
     parts.append(f"{figures.samples:,} in {seconds(figures.duration_s)}, {view.result.scenario}")
+    if figures.failed:
+        parts.append(f"not counting {figures.failed:,} that failed")
     if figures.rate_is_upper_bound:
         parts.append("an upper bound: a long run may not hold this rate")
     yield Tile("Throughput", f"{figure(figures.samples_per_s)} {unit}s/s", ", ".join(parts))
+    if figures.within_limits is not None:
+        bounds = view.run.traffic.limits.items()
+        each = (f"{limited(figures, name)}, limit {limits.amount(name, bound)}" for name, bound in bounds)
+        yield Tile(
+            "Within the limits",
+            f"{math.floor(1000 * figures.within_limits) / 10:g}% of requests",
+            "; ".join(each),
+        )
     if figures.energy:
         detail = f"{figure(figures.mean_watts)} W on average: {figures.energy.scope}"
         yield Tile(f"Energy per {unit}", f"{figure(figures.joules_per_sample)} J", detail)
@@ -93,7 +105,7 @@ def gpus(view: RunView) -> Iterator[Block]:
 
 
 def time_line(view: RunView) -> Iterator[Block]:
-    timed = [line for line in view.lines if line.timing == len(view.history.timings) - 1]
+    timed = [line for line in view.lines if line.timing == len(view.history.timings) - 1 and not line.failed]
     if len(timed) < charts.MIN_SAMPLES:
         return
     yield Heading("Speed")
@@ -149,7 +161,7 @@ def plots(telemetry: Telemetry | None) -> Iterator[Chart]:
         return
     end_s = max(points[-1][0] for points in telemetry.series.values())
     period = next((name for name, size in TIME_UNITS.items() if end_s >= MIN_TIME_UNITS * size), "Seconds")
-    limits = {
+    ceilings = {
         "clock_mhz": {card.max_clock_mhz for card in telemetry.cards},
         "watts": {card.power_limit_w for card in telemetry.cards},
     }
@@ -159,7 +171,7 @@ def plots(telemetry: Telemetry | None) -> Iterator[Chart]:
             pairs = [(at_s / TIME_UNITS[period], getattr(reading, name)) for at_s, reading in points]
             label = device if len(telemetry.series) > 1 else ""
             lines.append(Line([pair for pair in pairs if pair[1] is not None], label, colour))
-        marks = [("", limit) for limit in sorted(filter(None, limits.get(name, ())))]
+        marks = [("", limit) for limit in sorted(filter(None, ceilings.get(name, ())))]
         note += " The dashed line is the card's limit." if marks else ""
         marks += [("", 100)] if name == "busy_percent" else []
         if any(len(line.pairs) > 1 for line in lines):

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from genbench.core import limits
 from genbench.core.records import Deviation, Inputs, Profile, Rules, Sample, Scoring, Settings, Traffic
 from genbench.models import profiles
 
@@ -70,9 +71,16 @@ def of_method(settings: Settings, traffic: Traffic, timed: int) -> list[Deviatio
         allowed.append(f"timing: {timed} distinct samples, not LoadGen's official 600 s (--rules mlperf)")
     if timed and traffic.scenario not in benchmark.scenarios:
         barred.append(f"scenario: MLPerf has no {traffic.scenario} for {settings.workload}")
-    official_bound = benchmark.server_latency_s
-    if traffic.scenario == "server" and official_bound and traffic.latency_bound_s != official_bound:
-        barred.append(f"latency bound: {traffic.latency_bound_s:g} s, not {official_bound:g}")
+    is_interactive = (
+        benchmark.interactive and limits.parse(benchmark.interactive).items() <= traffic.limits.items()
+    )
+    bounded = traffic.scenario == "server" and not is_interactive
+    for name, official_s in benchmark.server_limits.items() if bounded else ():
+        if (bound_s := traffic.limits.get(name)) != official_s:
+            ours = "none" if bound_s is None else f"{bound_s:g} s"
+            barred.append(f"{limits.subject(name)} bound: {ours}, not {official_s:g} s")
+    if traffic.limits.get(limits.ERROR_RATE):
+        barred.append("error rate: MLPerf lets no request fail")
     return [Deviation(text=text) for text in barred] + [Deviation(text=text, closed=True) for text in allowed]
 
 

@@ -7,7 +7,7 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import fmean
@@ -21,7 +21,7 @@ from genbench.gate import derive
 from genbench.hardware import machine
 from genbench.models.base import WARM_UP_INDEX, Family, Request
 from genbench.run import deviations, memory
-from genbench.run.loadgen import Completed, Library, Sink, Test, drive, expected_samples
+from genbench.run.loadgen import Library, Sink, Test, drive, expected_samples
 from genbench.run.variation import vary
 from genbench.systems.base import System, complete
 from genbench.tasks.audio import SAMPLE_RATE_HZ
@@ -34,21 +34,6 @@ TIMEOUT_WARM_UPS = 10
 CALIBRATION_S = 10
 BRIEF_S = 30
 MAX_SHAPES = 8  # of output that are warmed up; compiling for each takes minutes
-
-
-@dataclass
-class Discard(Sink):
-    """A sink for trials, whose outputs are not kept."""
-
-    advance: progress.Advance = lambda amount: None
-    failed: list[str] = field(default_factory=list)
-    times: list[tuple[float, int, float]] = field(default_factory=list)  # each one's issue, index and latency
-
-    def put(self, completed: Completed) -> None:
-        if completed.output.problem:
-            self.failed.append(completed.output.problem)
-        self.times.append((completed.issued_s, completed.sample.index, completed.latency_s))
-        self.advance(1)
 
 
 def windows_of(sample: Sample) -> int:

@@ -267,8 +267,8 @@ def _check_timings(origin: BaselineRun, traffic: Traffic) -> None:
         )
     ours = {"--scenario": traffic.scenario, **speed.load_of(traffic)}
     theirs = {"--scenario": origin.sample_times.scenario, **origin.sample_times.load}
-    for flag, value in ours.items():
-        if theirs.get(flag) != value:
+    for flag in ours | theirs:
+        if theirs.get(flag) != (value := ours.get(flag)):
             raise InputError(
                 f"The baseline {origin.folder} was timed with {flag} {theirs.get(flag)}, and this run has {value}. "
                 "--max-slowdown needs the same in both."

@@ -8,7 +8,7 @@ from genbench.core import progress
 from genbench.core.errors import InputError
 from genbench.core.records import Run
 from genbench.core.store import RunFolder
-from genbench.gate import derive
+from genbench.gate import derive, failures
 from genbench.gate.checks import PLANNED_COUNTS
 from genbench.hardware import machine
 from genbench.models.base import Family
@@ -36,7 +36,7 @@ def execute(folder: RunFolder, family: Family, timeout_s: float | None, fail_fas
         _generate(
             folder, family, timeout_s, run.scored or ([] if run.traffic.rules == "mlperf" else run.timed)
         )
-    if run.scored and not run.score_later and not derive.problems(folder) and not folder.scores():
+    if run.scored and not run.score_later and not derive.is_lost(folder) and not folder.scores():
         scoring.score(folder, run, scoring.devices_for(run.settings.device))
 
 
@@ -75,7 +75,7 @@ def _stops_early(
     for wanted, timed in early_checks(run, fail_fast):
         if len(folder.kept()) <= len(wanted):
             _generate(folder, family, timeout_s, wanted, timed, early=not fail_fast)
-        if derive.problems(folder):
+        if derive.is_lost(folder):
             return True
         if len(folder.kept()) > len(wanted):
             continue
@@ -108,7 +108,7 @@ def _generate(
 
     `early` says that they are for an early check. If loading the model again would cost too much, all are made.
     """
-    if derive.problems(folder) or not ((timed and timing.is_due(folder)) or _lacking(folder, wanted)):
+    if derive.is_lost(folder) or not ((timed and timing.is_due(folder)) or _lacking(folder, wanted)):
         return
     attempt = folder.history().attempts[-1]
     with suppress(TooManyBroken):
@@ -122,8 +122,9 @@ def _generate(
                     wanted, timed = folder.run.scored, True
                 if timed and timing.is_due(folder):
                     timing.carry_out(folder, driver)
-                if not derive.problems(folder):
-                    _make(folder, driver, _lacking(folder, wanted))
+                for _ in range(failures.TRIES):  # what is lacking after the first are requests that failed
+                    if not derive.is_lost(folder):
+                        _make(folder, driver, _lacking(folder, wanted))
         except InputError:
             timing.check_inputs(folder)  # one that was replaced may not even decode
             raise
@@ -153,11 +154,12 @@ def _project(folder: RunFolder, driver: Driver) -> None:
 
 
 def _lacking(folder: RunFolder, wanted: Sequence[int]) -> list[int]:
-    """Return those whose output was never made, or is no longer as it was made."""
-    run, kept = folder.run, folder.kept()
+    """Return those whose output was never made, or is no longer as it was made, and that may still be tried."""
+    run, kept, spent = folder.run, folder.kept(), failures.given_up(folder)
     return [
         index
         for index in wanted
+        if index not in spent
         if index not in kept
         or folder.damage(kept[index])
         or (index in run.fidelity and scoring.raw_pixels(folder, kept[index]) is None)
@@ -170,11 +172,11 @@ def _make(folder: RunFolder, driver: Driver, indices: Sequence[int]) -> None:
     traffic = folder.run.traffic
     if traffic.rules != "mlperf" and traffic.scenario != "single-stream":
         traffic = traffic.replace(scenario="offline")  # the same batches, without the waiting
-    rate = timed_rate(folder)
+    rate, may_fail = timed_rate(folder), failures.allowed(folder.run, len(folder.samples))
     samples, logs = [folder.samples[index] for index in lacking], timing.fresh_logs(folder, "accuracy")
     with (
         progress.task("Making the outputs to score", len(lacking)) as advance,
-        closing(Writer(folder, driver.family.task, advance)) as writer,
+        closing(Writer(folder, driver.family.task, advance, may_fail=may_fail)) as writer,
     ):
         driver.test(samples, traffic, logs, writer, accuracy=True, rate=rate)
     writer.check()

@@ -13,6 +13,7 @@ from typing import Any
 from genbench import metrics, tasks
 from genbench.core import store
 from genbench.core.errors import InputError
+from genbench.core.limits import ERROR_RATE
 from genbench.core.options import Options
 from genbench.core.records import (
     AssetRecord,
@@ -157,6 +158,7 @@ def read_draft(
     profile: Profile, settings: Settings, traffic: Traffic, options: Options, here: Machine
 ) -> Draft:
     task, limits = tasks.create(settings), gate_plan.limits(profile, options)
+    settings = settings.replace(survives_errors=ERROR_RATE in traffic.limits or None)
     given, inputs = selection.load(task, profile, options, settings.seed)
     scoring = gate_plan.scoring(profile, options, inputs, given.samples)
     baseline, origin = None, None

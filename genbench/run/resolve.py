@@ -31,7 +31,8 @@ SET_FIELDS = {
 
 
 def scenario(task: str, options: Options) -> Scenario:
-    return options.scenario or TASKS[task].default_scenario
+    usual, rules = TASKS[task].default_scenario, deviations.rules(task) if options.rules == "mlperf" else None
+    return options.scenario or ("offline" if rules and usual not in rules.scenarios else usual)
 
 
 def check_options(task: str, options: Options) -> None:
@@ -148,12 +149,14 @@ def traffic(profile: Profile, options: Options) -> Traffic:
     rules = deviations.rules(profile.workload)
     if options.rules == "mlperf" and not rules:
         raise InputError(f"MLPerf has no benchmark of {profile.workload}. Leave out --rules mlperf.")
-    if kind == "server" and not limits.on_times(bounds) and rules and rules.server_latency_s:
-        bounds[limits.SERVER_LIMIT] = rules.server_latency_s
+    if options.rules == "mlperf" and limits.ERROR_RATE in bounds:
+        raise InputError("MLPerf's rules let no request fail. Leave out error_rate, or --rules mlperf.")
+    if kind == "server" and rules and (options.rules == "mlperf" or not limits.on_times(bounds)):
+        bounds = rules.server_limits | bounds
     if kind == "server" and not limits.on_times(bounds):
         raise InputError(
             f"MLPerf has no Server bound for {profile.workload}. Use --scenario offline, or give your own bound "
-            "with --latency-bound SECONDS."
+            "with --latency-bound SECONDS or --limit."
         )
     return Traffic(**options.values(TrafficOptions), scenario=kind, limits=bounds)
 

@@ -89,7 +89,7 @@ def prepare_rescore(folder: RunFolder, options: Options, given: Collection[str])
     check_unedited(folder)
     if run.random_weights:
         raise InputError(f"{folder.path} was made with random weights, so there is no quality to score.")
-    if not (early or derive.outputs_are_made(folder, folder.history()) or derive.problems(folder)):
+    if not (early or derive.outputs_are_made(folder, folder.history()) or derive.is_lost(folder)):
         raise InputError(f"{folder.path} has not made all its outputs. Run `genbench resume {folder.path}`.")
     if not folder.kept():
         raise InputError(f"{folder.path} kept no outputs. Make a run with --mode accuracy, and score that.")
@@ -152,7 +152,7 @@ def _input_changes(folder: RunFolder, family: Family) -> list[str]:
 
 def _needs_server(folder: RunFolder) -> bool:
     """Say whether outputs are still to be made. Scoring needs no server, and a rented one may be gone by then."""
-    if derive.problems(folder):
+    if derive.is_lost(folder):
         return False
     damaged = any(folder.damage(line) for line in folder.kept().values())
     return damaged or retiming.is_due(folder) or not derive.outputs_are_made(folder, folder.history())

@@ -9,7 +9,7 @@ from genbench.core.errors import RunError
 from genbench.core.records import SampleTimes
 from genbench.core.result import Performance
 from genbench.core.store import SCRATCH, RunFolder, read_record
-from genbench.gate import derive, speed
+from genbench.gate import derive, failures, speed
 from genbench.models.base import Family
 from genbench.run import timing
 from genbench.run.driver import started, timed_rate
@@ -96,7 +96,7 @@ def time_here(folder: RunFolder, family: Family, timeout_s: float | None) -> Sam
             writer.check()
         except TooManyBroken:
             pass
-    if broken := [line for line in part.lines() if line.problem]:
+    if broken := [line for line in part.lines() if line.problem and not failures.is_excused(run, line)]:
         raise RunError(f"When the run was timed again, sample {broken[0].index} {broken[0].problem}.")
     times = speed.sample_times(run, part.lines(), Performance(target_qps=rate if searched else None))
     part.save(TIMES, times)

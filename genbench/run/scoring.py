@@ -21,6 +21,7 @@ from genbench.core.errors import BrokenOutput
 from genbench.core.history import Finished
 from genbench.core.records import AssetRecord, BaselineRun, Measurement, Run, Sample, SampleScores, Scores
 from genbench.core.store import BaselineOutputs, RunFolder, outputs_digest
+from genbench.gate import failures
 from genbench.hardware import machine
 from genbench.metrics import similarity
 from genbench.metrics.base import Checker, MeanChecker, Outputs, Results, Shares, one_by_one
@@ -50,7 +51,7 @@ def score(folder: RunFolder, run: Run, devices: Sequence[str], early: Sequence[i
     `run` is the folder's own record, or a copy in which `genbench score` has changed the scoring or the gate.
     """
     kept, task = folder.kept(), tasks.create(run.settings)
-    indices = sorted(early or run.scored or run.timed)
+    indices = sorted({*(early or run.scored or run.timed)} - failures.given_up(folder))
     samples = [folder.samples[index] for index in indices]
     lines = {index: kept[index] for index in indices if index in kept}
     problems = [f"sample {index} has no output" for index in indices if index not in kept]

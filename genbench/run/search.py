@@ -1,25 +1,31 @@
-"""Finds the highest rate at which a long Server run holds its bound.
+"""Finds the highest rate at which a long Server run holds its limits.
 
 A short trial starts with an empty queue, and passes at rates that a long one misses. So the samples are timed alone,
-a model of the queue is fitted to one real trial, and the long run is simulated.
+a model of the queue is fitted to one real trial, and the long run is simulated. What no queue explains, such as
+errors or a TPOT that grows with the load, is then held by further real trials.
 """
 
 import logging
 import math
 import shutil
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import cycle, islice
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count, cycle, islice
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 
-from genbench.core import progress, queueing
+from genbench.core import progress, queueing, stats
+from genbench.core.history import Finished
+from genbench.core.limits import Limits, on_times, split
 from genbench.core.queueing import Queue
 from genbench.core.records import Run, Sample
-from genbench.run.driver import Discard, Driver
+from genbench.gate import failures, limits
+from genbench.run.driver import Driver
+from genbench.run.loadgen import Completed, Sink
+from genbench.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +35,15 @@ TRIAL_LOAD = 0.8  # of the capacity, at which queries often wait for each other
 TRIAL_QUERIES, MIN_TRIAL_QUERIES = 60, 24
 TRIAL_S = 120  # a slower system's trial has no more queries than its timed pass
 TRIALS = 4  # each at half the rate of the last, while the system refuses queries
+REAL_BISECTIONS = 4
 SCALES = np.geomspace(0.7, 1.5, 77)  # of the samples' times under load, against their times alone
 MAX_MISFIT = 0.25  # the model's mean error in the trial's latencies, as a share of their mean
 MARGIN = 0.97  # for the error in the samples' times
 MIN_LOAD = 1 / 32  # at a lower rate, the timed pass would be almost all waiting
-OFFICIAL_SHARE = 0.998  # LoadGen wants evidence for the 99th percentile, so fewer than 1% may be late
+MAX_LOAD = 0.95  # of the capacity: any closer, and a small error in that makes the queue grow without end
+LONG_RUN, BISECTIONS = 20_000, 9  # of the simulation
+OFFICIAL = {"p99": "p99.8"}  # LoadGen wants evidence for the 99th percentile, so fewer than 1% may be late
+WAITED = ("latency", "ttft", "first_audio")  # the measures that hold a request's whole wait in the queue
 
 
 @dataclass(frozen=True)
@@ -42,38 +52,118 @@ class Found:
     sustained: bool = False  # whether a long run was shown to hold it
 
 
+@dataclass
+class _Trial(Sink):
+    """Keeps the times of a trial's requests, and none of their outputs."""
+
+    task: Task
+    advance: progress.Advance
+    originals: Mapping[int, Sample]  # by the index of each one's spare
+    lines: list[Finished] = field(default_factory=list)
+
+    def put(self, completed: Completed) -> None:
+        sample, output = self.originals[completed.sample.index], completed.output
+        line = Finished(index=sample.index, issued_s=completed.issued_s, latency_s=completed.latency_s)
+        if output.problem:
+            line = line.replace(problem=output.problem, failed=True)
+        elif self.task.measures:
+            times_s = self.task.times(output.data, output.tokens, completed.chunks, completed.latency_s)
+            line = line.replace(times_s=times_s)
+        self.lines.append(line)
+        self.advance(1)
+
+
+def holds(run: Run, lines: Sequence[Finished]) -> bool:
+    """Say whether these requests meet every limit of the run."""
+    return not _refused(run, lines) and not limits.missed(run, limits.figures(run, lines))
+
+
+def _refused(run: Run, lines: Sequence[Finished]) -> bool:
+    return sum(line.failed for line in lines) > failures.allowed(run, len(lines))
+
+
 def search(run: Run, samples: Sequence[Sample], driver: Driver, logs: Path) -> Found:
     """Return the rate to offer a system that has been warmed up. It is sent none of the true inputs."""
+    numbers = count(1)
+
+    def trial(rate: float) -> list[Finished]:
+        size = TRIAL_QUERIES if TRIAL_QUERIES / rate <= TRIAL_S else min(TRIAL_QUERIES, len(samples))
+        spares = {driver.spare(one).index: one for one in islice(cycle(samples), size)}
+        shutil.rmtree(place := logs.with_name(f"{logs.name}-{next(numbers)}"), ignore_errors=True)
+        with progress.task(f"Trying {rate:.3g} queries/s", size) as advance:
+            pool = [one.replace(index=index) for index, one in spares.items()]
+            sink = _Trial(driver.family.task, advance, spares)
+            driver.test(pool, run.traffic.replace(rules="genbench"), place, sink, rate=rate, varied=True)
+        return sorted(sink.lines, key=lambda line: line.issued_s or 0)
+
     costs = _costs_alone(driver, samples)
     queues = _queues(driver, samples, costs)
     ceiling = capacity = queues[0].capacity(fmean(costs.values()))
     rate = TRIAL_LOAD * capacity
-    for trial in range(1, TRIALS + 1):
-        count = TRIAL_QUERIES if TRIAL_QUERIES / rate <= TRIAL_S else min(TRIAL_QUERIES, len(samples))
-        spares = {driver.spare(one).index: one for one in islice(cycle(samples), count)}
-        shutil.rmtree(place := logs.with_name(f"{logs.name}-{trial}"), ignore_errors=True)
-        with progress.task(f"Trying {rate:.3g} queries/s", count) as advance:
-            pool, sink = [one.replace(index=index) for index, one in spares.items()], Discard(advance)
-            driver.test(pool, run.traffic.replace(rules="genbench"), place, sink, rate=rate, varied=True)
-        if not sink.failed:
+    for _ in range(TRIALS):
+        if not _refused(run, lines := trial(rate)):
             break
         ceiling = rate = rate / 2
-    seen = [(issued_s, costs[spares[index].index], took_s) for issued_s, index, took_s in sorted(sink.times)]
-    share = OFFICIAL_SHARE if run.traffic.rules == "mlperf" else 0.99
-    found = long_run(queues, list(costs.values()), seen, run.traffic.latency_bound_s or 0, share)
+    made, bounds = [line for line in lines if not line.failed] or lines, on_times(run.traffic.limits)
+    seen = [(line.issued_s or 0, costs[line.index], line.latency_s or 0) for line in made]
+    found = long_run(
+        queues, list(costs.values()), seen, _waited(run, lines), _after_first_output(made, costs)
+    )
     found = Found(ceiling) if ceiling < min(capacity, found.rate) else found
+    if any(split(name)[0] != "latency" for name in bounds) and not holds(run, trial(found.rate)):
+        found = Found(
+            _bisect(lambda rate: holds(run, trial(rate)), found.rate, REAL_BISECTIONS) or found.rate
+        )
     log.info("Timing it at %.3g queries/s. Its capacity is about %.3g.", found.rate, capacity)
     return found
+
+
+def _waited(run: Run, lines: Sequence[Finished]) -> Limits:
+    """Return the limits that the simulation holds. Failed requests use up a part of what a percentile lets miss."""
+    succeeded, found = fmean(not line.failed for line in lines) or 1, dict[str, float]()
+    for name, bound_s in on_times(run.traffic.limits).items():
+        measure, statistic = split(name)
+        statistic = OFFICIAL.get(statistic, statistic) if run.traffic.rules == "mlperf" else statistic
+        if statistic.startswith("p"):
+            statistic = f"p{share}" if (share := float(statistic[1:]) / succeeded) < 100 else "max"
+        if measure in WAITED:
+            found[f"{measure}.{statistic}"] = min(bound_s, found.get(f"{measure}.{statistic}", bound_s))
+    return found
+
+
+def _after_first_output(lines: Sequence[Finished], costs: Mapping[int, float]) -> dict[str, float]:
+    """Return the share of a request's time alone that comes after its first output, by measure."""
+    after = {
+        name: [
+            ((one.latency_s or 0) - one.times_s[name]) / costs[one.index]
+            for one in lines
+            if name in one.times_s
+        ]
+        for name in WAITED
+    }
+    return {name: min(1, fmean(shares)) for name, shares in after.items() if shares}
+
+
+def _bisect(held: Callable[[float], bool], high: float, steps: int) -> float:
+    """Return the highest rate under `high` that was seen to hold, or 0."""
+    low = 0.0
+    for _ in range(steps):
+        rate = (low + high) / 2
+        low, high = (rate, high) if held(rate) else (low, rate)
+    return low
 
 
 def long_run(
     queues: Sequence[Queue],
     costs_s: Sequence[float],
     trial: Sequence[tuple[float, float, float]],
-    bound_s: float,
-    share: float = 0.99,
+    bounds: Limits,
+    after: Mapping[str, float] | None = None,
 ) -> Found:
-    """Return the rate that the queue holds which best explains a trial: each query's arrival, cost and latency."""
+    """Return the rate that the queue holds which best explains a trial: each query's arrival, cost and latency.
+
+    `after` has, for a measure such as TTFT, the share of a request's cost that follows it.
+    """
     arrivals, alone, observed = np.transpose(trial)
 
     def misfit(model: tuple[Queue, float]) -> float:
@@ -81,13 +171,23 @@ def long_run(
         return float(np.abs(expected - observed).mean() / observed.mean())
 
     queue, scale = best = min(((queue, float(scale)) for queue in queues for scale in SCALES), key=misfit)
-    loaded = [scale * cost for cost in costs_s]
-    capacity = queue.capacity(fmean(loaded))
-    if (
-        np.quantile(loaded, share) > bound_s
-    ):  # no rate holds it, and the timed pass may as well show that soon
+    random, capacity = np.random.RandomState(0), queue.capacity(scale * fmean(costs_s))
+    due, costs = random.exponential(size=LONG_RUN).cumsum(), scale * random.choice(costs_s, LONG_RUN)
+
+    def within(latencies: np.ndarray) -> bool:
+        return all(
+            stats.statistic(latencies - costs * (after or {}).get(measure, 0), statistic) <= bound_s
+            for name, bound_s in bounds.items()
+            for measure, statistic in [split(name)]
+        )
+
+    def held(rate: float) -> bool:
+        return within(queueing.latencies(queue, (due / rate).tolist(), costs.tolist()))
+
+    if not within(costs):  # no rate holds them, and the timed pass may as well show that soon
         return Found(capacity / 2)
-    if (rate := MARGIN * queueing.highest_rate(queue, loaded, bound_s, share)) < MIN_LOAD * capacity:
+    top = MAX_LOAD * capacity
+    if (rate := MARGIN * (top if held(top) else _bisect(held, top, BISECTIONS))) < MIN_LOAD * capacity:
         return Found(MIN_LOAD * capacity)
     return Found(rate, len(trial) >= MIN_TRIAL_QUERIES and misfit(best) <= MAX_MISFIT)
 

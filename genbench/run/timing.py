@@ -1,6 +1,7 @@
 """The timed phase of a run: chooses the rate, times the system, and times it again if the rate was wrong."""
 
 import logging
+import math
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -10,15 +11,16 @@ from genbench.core.assets import digest
 from genbench.core.history import Finished, Timing
 from genbench.core.records import Sample
 from genbench.core.store import SIGNATURES, RunFolder, sign, write_whole
-from genbench.gate import derive, speed
+from genbench.gate import derive, failures, speed
 from genbench.run.driver import Driver, duration_in_words, windows_of
-from genbench.run.search import Found, search
+from genbench.run.search import Found, holds, search
 from genbench.run.writer import TooManyBroken, Writer
 
 log = logging.getLogger(__name__)
 
 RETRIES = 3  # of a timing that went wrong only for the rate that LoadGen was given
 SERVER_BACK_OFF = 0.9  # when the timed pass misses at the rate that the search found
+NEAR_SHARE = 1 / 3  # of the requests; half meet even a limit on the median that is only just missed
 CACHE_PROBES = 3  # varied batches that must all be slow, as a busy machine may stall one
 REMEMBERED_GAIN_S = 0.05  # a smaller one may be the scheduler's
 # A large batch's time varies less, and a cache saves less of it, since every request must still be sent.
@@ -57,7 +59,7 @@ def _was_remembered(folder: RunFolder, driver: Driver) -> bool:
     run, settings = folder.run, folder.run.settings
     if not (settings.endpoint or settings.user_engine) or run.traffic.rules == "mlperf":
         return False
-    if derive.problems(folder) or not (times := derive.sample_times(folder)):
+    if derive.is_lost(folder) or not (times := derive.sample_times(folder)):
         return False
     seconds, indices = min(speed.turns(times))
     batch = [folder.samples[index] for index in indices]
@@ -94,10 +96,12 @@ def _better_rate(folder: RunFolder, rate: float) -> float | None:
     official, searched = traffic.rules == "mlperf", _is_searched(folder)
     if not (official or searched) or derive.problems(folder):
         return None
-    figures, bound_s = derive.performance(folder), traffic.latency_bound_s or 0
+    figures = derive.performance(folder)
     if searched:
-        missed = (figures.latency_s.p99 or 0) > bound_s or (official and not figures.loadgen_valid)
-        return SERVER_BACK_OFF * rate if missed and (figures.latency_s.p50 or 0) <= bound_s else None
+        timed = derive.timed_lines(folder, folder.history())
+        missed = not holds(folder.run, timed) or (official and not figures.loadgen_valid)
+        # If most requests miss, a slightly lower rate will not help.
+        return SERVER_BACK_OFF * rate if missed and (figures.within_limits or 0) >= NEAR_SHARE else None
     if (
         traffic.scenario == "server"
         or loadgen_log.read(folder.logs("performance"))["result_min_duration_met"]
@@ -119,10 +123,13 @@ def _time_once(folder: RunFolder, driver: Driver, found: Found, varied: bool) ->
         target_qps=rate if run.traffic.scenario == "server" else None,
         sustained=found.sustained if _is_searched(folder) else None,
         again=[],
+        expected=count,
     )
     folder.amend_history(timings=[*history.timings, timing])
     logs = fresh_logs(folder, "performance")
     began: list[float] = []
+    # A rate that was searched for may only be too high, so its pass goes on, and the next is slower.
+    may_fail = math.inf if _is_searched(folder) else failures.allowed(run, count)
 
     def begin() -> None:
         check_inputs(folder)  # they have just been read
@@ -132,7 +139,7 @@ def _time_once(folder: RunFolder, driver: Driver, found: Found, varied: bool) ->
     with (
         progress.task("Timing", count) as advance,
         closing(
-            Writer(folder, driver.family.task, advance, number, keep=not official, begin=begin, varied=varied)
+            Writer(folder, driver.family.task, advance, number, not official, begin, varied, may_fail)
         ) as writer,
     ):
         driver.test(timed_pool(folder), run.traffic, logs, writer, rate=rate, varied=varied)

@@ -1,5 +1,6 @@
 """Checks and saves outputs in the background, holding only a bounded number of bytes."""
 
+import math
 import threading
 import time
 from collections import deque
@@ -16,6 +17,7 @@ from genbench.core.errors import BrokenOutput
 from genbench.core.history import Finished
 from genbench.core.records import Sample
 from genbench.core.store import RunFolder, write_whole
+from genbench.gate import failures
 from genbench.models.base import Output
 from genbench.run.loadgen import Completed, Sink, as_response
 from genbench.tasks import media
@@ -42,13 +44,14 @@ class Writer(Sink):
         keep: bool = True,
         begin: Callable[[], None] = lambda: None,
         varied: bool = False,
+        may_fail: float = math.inf,  # how many requests, in a run with a limit on its error rate
     ) -> None:
         self.folder, self.task, self.advance = folder, task, advance
         self.timing, self.varied, self._begin = timing, varied, begin
         self.keep = keep and not varied  # only the output of a true input may be scored
         self.stall_s = 0.0
         self.written = 0
-        self._broken = 0
+        self._broken, self._may_fail = 0, may_fail
         self._queue: deque[Completed] = deque()
         self._bytes = 0
         self._changed = threading.Condition()
@@ -83,7 +86,7 @@ class Writer(Sink):
     def check(self) -> None:
         if self._error:
             raise self._error
-        if self._broken >= MAX_BROKEN:
+        if self._broken >= MAX_BROKEN or self._may_fail < 0:
             raise TooManyBroken
 
     def close(self) -> None:
@@ -121,6 +124,7 @@ class Writer(Sink):
             tokens=output.tokens,
             counts=output.counts,
             cut_off=output.cut_off,
+            failed=output.failed,
             stages_s=output.stages_s,
             work=output.work,
             **self._store(sample, output, sync),
@@ -135,7 +139,10 @@ class Writer(Sink):
             )
         self._append(line, sync)
         self.written += 1
-        self._broken += line.problem is not None
+        if failures.is_excused(self.folder.run, line):
+            self._may_fail -= 1
+        else:
+            self._broken += line.problem is not None
         self.advance(1)
 
     def _store(self, sample: Sample, output: Output, sync: bool) -> dict[str, Any]:

@@ -11,12 +11,14 @@ from dataclasses import replace
 from typing import Any
 
 from genbench.core import threads
+from genbench.core.errors import EngineError, first_line, summarise
 from genbench.core.history import Startup, Usage
+from genbench.core.masking import mask
 from genbench.core.names import Dtype
 from genbench.core.records import Sample
 from genbench.core.telemetry import Arithmetic
 from genbench.hardware import energy, machine
-from genbench.models.base import Chunk, Engine, Family, Placement, Request
+from genbench.models.base import Chunk, Engine, Family, Output, Placement, Request
 from genbench.systems.base import Job
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ class LocalSystem:
         self._changed = threading.Condition()
         self._waiting: deque[Job] = deque()
         self._running: dict[Request, Job] = {}
+        self._errors: set[str] = set()  # those that were survived, each of which is told once
         self._closed = False
         self._thread: Future[None] | None = None
         self._arithmetic: Arithmetic | None = None
@@ -128,7 +131,8 @@ class LocalSystem:
             try:
                 self._run(engine)
             except BaseException as error:
-                self._fail(error)
+                if not self._survives(error):
+                    self._fail(error)
 
     def _run(self, engine: Engine) -> None:
         """Run the engine until it has nothing left to do."""
@@ -140,6 +144,22 @@ class LocalSystem:
                 timed[request.sample.index] = request.sample, event.data
             self._running.pop(request).done(event)
             del event  # a video is too large to hold while the next is made
+
+    def _survives(self, error: BaseException) -> bool:
+        """Fail only the requests that were running, if the run has an error rate and can go on."""
+        settings = self.family.settings
+        if not (settings.survives_errors and self._running and isinstance(error, Exception)):
+            return False
+        # Ranks that share a sample are now out of step, and a lack of memory calls for a smaller plan.
+        if settings.ranks > 1 or machine.is_out_of_memory(error):
+            return False
+        cause = (error.__cause__ if isinstance(error, EngineError) else None) or error
+        if (problem := f"failed: the engine raised {summarise(cause)}") not in self._errors:
+            self._errors.add(problem)
+            log.warning("A request %s\n%s", problem, mask(first_line(cause)))
+        while self._running:
+            self._running.popitem()[1].done(Output(None, problem, failed=True))
+        return True
 
     def _fail(self, error: BaseException) -> None:
         while self._running:

@@ -23,15 +23,16 @@ def test_the_simulator_agrees_with_the_theory_of_one_server():
 
 
 def test_a_50_ms_engine_holds_half_a_second_at_about_15_a_second():
-    found = search.long_run([Queue()], [0.05] * 40, trial(Queue(), 16, 0.05), 0.5)
+    found = search.long_run([Queue()], [0.05] * 40, trial(Queue(), 16, 0.05), {"latency.p99": 0.5})
     assert (found.rate, found.sustained) == (pytest.approx(15, abs=0.7), True)
     assert np.quantile([latency for *_, latency in trial(Queue(), found.rate, 0.05, 50_000)], 0.99) <= 0.5
 
 
 @pytest.mark.parametrize(("real", "cost_s"), [(SIDE_BY_SIDE, 0.05), (BATCHES, 0.055)])
 def test_the_trial_decides_how_the_system_queues_and_what_load_costs(real, cost_s):
-    found = search.long_run([SIDE_BY_SIDE, BATCHES], [0.05], trial(real, 60, cost_s), 0.12)
-    assert found.rate == pytest.approx(queueing.highest_rate(real, [cost_s], 0.12), rel=0.1)
+    found = search.long_run([SIDE_BY_SIDE, BATCHES], [0.05], trial(real, 60, cost_s), {"latency.p99": 0.12})
+    at, over = ([one for *_, one in trial(real, share * found.rate, cost_s, 20_000)] for share in (1, 1.15))
+    assert np.quantile(at, 0.99) <= 0.12 < np.quantile(over, 0.99)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +44,7 @@ def test_the_trial_decides_how_the_system_queues_and_what_load_costs(real, cost_
     ],
 )
 def test_a_rate_without_evidence_is_not_called_sustained(seen, bound_s):
-    assert not search.long_run([Queue()], [0.05], seen, bound_s).sustained
+    assert not search.long_run([Queue()], [0.05], seen, {"latency.p99": bound_s}).sustained
 
 
 def test_the_figure_is_the_rate_that_was_found_and_says_when_it_is_a_bound(toy, monkeypatch):

@@ -96,6 +96,9 @@ def test_resume_imports_no_engine_that_only_the_folder_names(toy, genbench, team
         ('dataset = "calls"', "does not apply"),
         ('output = "x"', "no option of a single workload"),
         ("samples = ", "TOML"),
+        ("peak = 0.5", "busiest hour"),
+        ('traffic = "absent.csv"', "no request log"),
+        ('limit = ["latency.p95=90"]', "no unit"),
     ],
 )
 def test_a_mistake_in_the_last_entry_exits_2_with_its_line(genbench, team, tmp_path, line, words):
@@ -189,3 +192,16 @@ def test_a_kill_in_each_workload(team, tmp_path):
             process.kill()
     assert subprocess.run(command).returncode == 0
     assert verdicts(tmp_path / "a") == ["ungated"] * 2
+
+
+def test_demand_is_kept_for_compare_and_a_named_limit_gates_the_run(toy, team, tmp_path):
+    for name in ("all.csv", "own.csv"):
+        (team.parent / name).write_text("time\n2026-03-01T09:00:00Z\n2026-03-30T09:00:00Z\n")
+    plan = PLAN.replace('latency_bound = "10m"', 'limit = ["latency.p95=0.001ms"]')
+    team.write_text(f'traffic = "all.csv"\npeak = 3\n{plan}traffic = "own.csv"\npeak = 5')
+    assert toy("suite", team, "--output", "a").code == 1
+    kept = [
+        (one.limits, Path(one.traffic).name, one.shares_traffic, one.peak, "traffic" in one.options)
+        for one in suites.read_suite(tmp_path / "a").workloads
+    ]
+    assert kept == [({"latency.p95": 1e-6}, "all.csv", True, 3, False), ({}, "own.csv", False, 5, False)]

@@ -11,6 +11,7 @@ from typing import Any
 
 from genbench.core import children, progress
 from genbench.core.errors import InputError
+from genbench.core.limits import ERROR_RATE, on_times, written
 from genbench.core.names import BUILT_IN_ENGINES
 from genbench.core.options import Options
 from genbench.core.records import Generation, Run
@@ -32,7 +33,7 @@ SPARE_SHARE = 0.1  # of the budget
 # What a trial leaves out, as it only times a few samples.
 NOT_IN_A_TRIAL = (
     *("baseline", "tolerance", "max_slowdown", "max_memory", "require_pass", "fail_fast", "score_later"),
-    *("latency_bound", "target_qps", "samples_per_query", "rules"),
+    *("limit", "latency_bound", "target_qps", "samples_per_query", "rules", "concurrency", "traffic"),
 )
 
 
@@ -120,6 +121,8 @@ def _trial(workload: Workload, run: Run, root: Path, quiet: bool) -> Cost:
         "batch_size": run.settings.batch_size,
         "quiet": quiet,
     }
+    if ERROR_RATE in workload.limits:
+        given["limit"] = [written(ERROR_RATE, workload.limits[ERROR_RATE])]
     root.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".trial-", dir=root) as scratch:
         given |= {"mode": "performance", "scenario": "offline", "samples": count, "output": scratch}
@@ -151,12 +154,12 @@ def on_whole_machine(workload: Workload, accelerators: int, ranks: int = 1) -> W
         ranks = parsing.parse(own, workload.task).ranks if "ranks" in own else ranks
         chosen = {"workers": max(1, accelerators // ranks)} | ({"ranks": ranks} if ranks > 1 else {})
     workers = parsing.parse(chosen | own, workload.task).workers
-    if "scenario" in own:
+    if {"scenario", "concurrency"} & own.keys():
         return workload.with_options(**chosen | own)
-    if "latency_bound" in own and workers > 1:
+    if (has_latency := bool(on_times(workload.limits))) and workers > 1:
         # Each replica gets one sample of a query, so that one run shows both the latency and the throughput.
         chosen |= {"scenario": "multi-stream", "samples_per_query": workers, "batch_size": 1}
-    elif "latency_bound" in own:
+    elif has_latency:
         chosen |= {"scenario": "single-stream"}
     elif workers > 1 or (accelerators and not {"endpoint", "device"} & own.keys()):
         chosen |= {"scenario": "offline"}
@@ -168,7 +171,7 @@ def may_take_ranks(workload: Workload, accelerators: int) -> bool:
     own = workload.options
     return (
         accelerators > 1
-        and "latency_bound" in own
+        and workload.latency_bound_s is not None
         and "ranks" in parsing.accepted("run", workload.task)
         and own.get("engine", "reference") in BUILT_IN_ENGINES
         and not {"endpoint", "device", "workers", "ranks", "step_cache"} & own.keys()

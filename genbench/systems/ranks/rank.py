@@ -158,6 +158,11 @@ class Member(LocalSystem):
     def _fail(self, error: BaseException) -> None:
         _report(self.link, error)
 
+    def _survives(self, error: BaseException) -> bool:
+        if survived := super()._survives(error):
+            self._ask(0)
+        return survived
+
     def _run(self, engine: Engine) -> None:
         super()._run(engine)
         self._ask(0)
