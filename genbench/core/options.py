@@ -159,6 +159,9 @@ class GenerationOptions:
         by_task=True,
         commands="run serve score",
     )
+    voice: str | None = option(
+        None, "The voice of a server, or a speaker of the model.", by_task=True, commands="run serve"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -226,6 +229,13 @@ class ScoringOptions:
     alignment_model: str | None = option(
         None,
         "A CLIP-like model of transformers that judges whether outputs follow their prompts. Default: CLIP.",
+        by_task=True,
+        commands="run score rescore fetch",
+    )
+    transcriber: str | None = option(
+        None,
+        "The Whisper that scores the speech, as a Hub id or a folder. Default: openai/whisper-base for English, "
+        "else openai/whisper-small.",
         by_task=True,
         commands="run score rescore fetch",
     )

@@ -55,6 +55,7 @@ class EngineSettings(_Watched):
     language: str | None = None
     max_tokens: int | None = None
     template: str | None = None  # "none": send the prompt as it is, with no chat template
+    voice: str | None = None
 
     @property
     def torch_dtype(self) -> "torch.dtype":

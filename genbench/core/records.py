@@ -165,6 +165,7 @@ class Profile(Record):
     samples: PositiveInt  # timed by default
     batch_size: PositiveInt = 1
     threads: PositiveInt | None = None  # of the CPU; None: torch's choice
+    device: Literal["cpu"] | None = None  # where genbench's engines run it unless --device says
     generation: Generation = Generation()
     needs: Needs = Needs()
     target: dict[str, Bounds] = {}  # for the profile's own model, inputs and judges, on the whole set

@@ -41,6 +41,7 @@ _VBENCH = Metric(
     "VBench", "genbench.metrics.vbench", tolerance=0.01, by_sample=False, parts=DIMENSIONS, seeded=True
 )
 _ROUGE = Metric("ROUGE-1", "genbench.metrics.rouge", tolerance=0.01, seeded=True)
+_SPOKEN = "genbench.metrics.spoken"
 _PICTURES = Metric("Picture statistics", "genbench.metrics.pictures", by_sample=False, sufficient=False)
 # The tolerances of CLIP and FID are the half-widths of MLPerf's windows.
 METRICS = {
@@ -77,6 +78,12 @@ METRICS = {
         by_sample=False,
         sufficient=False,
     ),
+    "spoken_word_accuracy": Metric(
+        "Word accuracy", _SPOKEN, "%", tolerance=0.01, gross_loss=0.05, complement="WER", seeded=True
+    ),
+    "endings": Metric("Endings heard", _SPOKEN, "%", by_sample=False, sufficient=False),
+    "pace": Metric("Pace", _SPOKEN, " letters/s", tolerance=0.1, by_sample=False, sufficient=False),
+    "bandwidth": Metric("Bandwidth", _SPOKEN, " kHz", tolerance=0.1, by_sample=False, sufficient=False),
     "clip": Metric("CLIP", "genbench.metrics.clip", tolerance=0.002, seeded=True),
     "fid": Metric(
         "FID",

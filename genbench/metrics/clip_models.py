@@ -5,12 +5,9 @@ names, such as SigLIP. All run in fp32, and give embeddings of unit length on th
 """
 
 import gzip
-import hashlib
 import io
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,12 +17,10 @@ from genbench.core import assets, seeded
 from genbench.core.checkpoint_keys import rename
 from genbench.core.errors import InputError, first_line
 from genbench.core.records import AssetRecord
-from genbench.metrics import weights
+from genbench.metrics import snapshots, weights
 from genbench.metrics.base import choose, records
 
 HEAD_WIDTH = 64
-SETTINGS = ("*.json", "*.txt", "*.model")
-WEIGHTS = ("model.safetensors", "model-*.safetensors")
 EXAMPLE = "google/siglip-base-patch16-224"
 
 _SHA256 = "40d365715913c9da98579312b702a82c18be219cc2a73407c4526f58eba950af"
@@ -158,7 +153,8 @@ class NamedClip:
 
         from genbench.core import pretrained
 
-        folder, local = _folder(name), {"local_files_only": True, "trust_remote_code": False}
+        folder = snapshots.folder(name, "alignment")
+        local = {"local_files_only": True, "trust_remote_code": False}
         try:
             config = AutoConfig.from_pretrained(folder, **local)
             if type(config) not in CLIP_LIKE:
@@ -209,52 +205,7 @@ def prepare_named(name: str) -> dict[str, AssetRecord]:
         float(clip.embed_images(pixels) @ clip.embed_texts(["grey"]).T)
     except Exception as error:  # models that are not like CLIP fail in ways of their own
         raise _unusable(name, first_line(error)) from error
-    files = _files(_folder(name), SETTINGS + WEIGHTS)
-    listing = "".join(f"{path.name}:{assets.remembered_sha256(path)}\n" for path in files)
-    return {"alignment model": AssetRecord(sha256=hashlib.sha256(listing.encode()).hexdigest(), pinned=False)}
-
-
-def _folder(name: str) -> Path:
-    if Path(name).is_dir():
-        folder = Path(name)
-    elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
-        folder = _download(name)
-    else:
-        raise _unusable(name, "it is neither a folder nor a Hub id")
-    if not _files(folder, WEIGHTS):
-        raise _unusable(name, "it has no model.safetensors, and genbench does not load pickled weights")
-    return folder
-
-
-def _download(repository: str) -> Path:
-    """Return the snapshot in the Hub's cache. It stays at the revision first used, and then needs no network."""
-    from huggingface_hub import constants, snapshot_download
-
-    name = repository.replace("/", "--")
-    receipt = assets.cache_dir() / "hub" / f"{name}.alignment"
-    revision, *files = receipt.read_text().splitlines() if receipt.exists() else ["main"]
-    folder = Path(constants.HF_HUB_CACHE, f"models--{name}", "snapshots", revision)
-    if files and all((folder / file).exists() for file in files):
-        return folder
-    try:
-        with assets.download_progress(repository) as bar:
-            patterns = {"allow_patterns": [*SETTINGS, *WEIGHTS], "ignore_patterns": ["*/*"]}
-            folder = Path(snapshot_download(repository, revision=revision, tqdm_class=bar, **patterns))  # type: ignore[call-overload]
-    except Exception as error:  # the client raises errors of its own, of its HTTP library and of the disk
-        raise InputError(
-            f"Cannot download the alignment model {repository} ({first_line(error)}). Check the name and "
-            "HF_TOKEN, or download it on another machine and name its folder."
-        ) from error
-    if _files(folder, WEIGHTS):
-        names = [path.name for path in _files(folder, SETTINGS + WEIGHTS)]
-        with assets.building(receipt) as scratch:
-            if scratch:
-                scratch.write_text("\n".join([folder.name, *names]))
-    return folder
-
-
-def _files(folder: Path, patterns: Sequence[str]) -> list[Path]:
-    return sorted({path for pattern in patterns for path in folder.glob(pattern)})
+    return snapshots.records(name, "alignment")
 
 
 def _unusable(name: str, reason: str) -> InputError:

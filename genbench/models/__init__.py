@@ -19,6 +19,7 @@ FAMILIES = {
     "whisper": "genbench.models.whisper.family:Whisper",
     "transformers": "genbench.models.asr.family:Transformers",
     "llm": "genbench.models.llm.family:LanguageModel",
+    "piper": "genbench.models.tts.piper:Piper",
 }
 ENGINE_FAMILIES = {"faster-whisper": "whisper"}  # engines that one family alone has
 

@@ -18,7 +18,7 @@ from genbench.core.history import Work
 from genbench.core.names import Offload
 from genbench.core.records import AssetRecord, Profile, Sample, Settings
 from genbench.hardware import machine
-from genbench.models import architectures, files
+from genbench.models import architectures, files, listing
 from genbench.models.listing import Files, Listing
 from genbench.tasks.base import raw_bytes
 
@@ -171,6 +171,11 @@ class Family(ABC):
         """
         return None
 
+    @classmethod
+    def knows(cls, model: str) -> bool:
+        """Return whether this is a name of the family's own, which is neither a folder nor a Hub id."""
+        return False
+
     @cached_property
     def model(self) -> files.Model:
         """The weights on this machine, downloaded or built if need be."""
@@ -178,6 +183,10 @@ class Family(ABC):
 
     def model_files(self) -> Files:
         raise NotImplementedError(f"{type(self).__name__} has no files")
+
+    def missing_bytes(self, whole: float) -> float:
+        """Return what is left to download of a named model. `whole` is its size if that is known, else 0."""
+        return listing.missing_bytes(self.settings, self.model_files(), whole)
 
     def check(self) -> None:  # noqa: B027
         """Refuse settings that this machine cannot run, before anything is downloaded."""

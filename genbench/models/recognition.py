@@ -1,6 +1,6 @@
 """Finds the family of the model that --model names, and the profile to run it with."""
 
-from genbench import models
+from genbench import models, tasks
 from genbench.core.errors import InputError
 from genbench.core.records import Profile
 from genbench.models import listing, profiles
@@ -18,6 +18,8 @@ def shipped_profile(task: str, model: str, other_than: str | None) -> Profile | 
 
 def profile_for(model: str, base: Profile, engine: str) -> Profile:
     """Return `base` if the model is of its kind, or else a profile derived from the model, with no threshold."""
+    if base.family and models.find(base.family).knows(model):
+        return base
     files = listing.read(model)
     answers = (models.find(name).recognise(files, engine) for name in models.FAMILIES)
     if (own := next(filter(None, answers), None)) is None:
@@ -36,7 +38,8 @@ def profile_for(model: str, base: Profile, engine: str) -> Profile:
         "latent": None,
         "mlperf": None,
     }
-    return own.model_copy(update=inherited | profiles.OF_ITS_MODEL | identity)
+    kept = {"target": base.target} if tasks.find(task).target_suits_any_model else {}
+    return own.model_copy(update=inherited | profiles.OF_ITS_MODEL | identity | kept)
 
 
 def _why_not(model: Listing, task: str, engine: str) -> str:

@@ -225,7 +225,7 @@ class UserEngine:
                 yield chunk
                 return
             chunks.append(chunk.data)
-            yield Chunk(len(chunk.data))
+            yield Chunk(self.task.size(chunk.data))
         whole = _converted(partial(self.task.join, chunks))
         yield self.counter.counted(whole) if self.counter else whole
 

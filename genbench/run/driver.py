@@ -73,7 +73,7 @@ class Driver:
                 request = self.family.request(spare)
                 first = tuple(window[: BRIEF_S * SAMPLE_RATE_HZ].copy() for window in request.audio[:1])
                 loaded[sample.index] = replace(request, audio=first) if brief else request
-            requests.append(vary(replace(loaded[sample.index], sample=spare)))
+            requests.append(vary(replace(loaded[sample.index], sample=spare), self.family.task))
         return requests
 
     def seconds(self, samples: Sequence[Sample], brief: bool = False) -> float:

@@ -163,7 +163,7 @@ class Library:
         held, size = [], 0
         for place in places:
             request = self.family.request(self.samples[place])
-            self.requests[place] = vary(request) if self.varied else request
+            self.requests[place] = vary(request, self.family.task) if self.varied else request
             held.append(place)
             size += sum(window.nbytes for window in request.audio)
             if size > AUDIO_BUDGET_BYTES and self.test.traffic.rules != "mlperf":

@@ -12,7 +12,7 @@ from genbench.core.names import BUILT_IN_ENGINES
 from genbench.core.options import DECLARED, Options, flag
 from genbench.core.records import Machine, Profile, Sample, Settings
 from genbench.hardware import machine
-from genbench.models import files, listing, profiles, recognition, user
+from genbench.models import files, profiles, recognition, user
 from genbench.models.base import Family, Placement
 from genbench.models.llm import tokens
 from genbench.models.user import UserCode
@@ -57,7 +57,7 @@ def choose_profile(task: str, options: Options, here: Machine, device: str) -> P
 
 def _automatic(task: str, here: Machine, device: str) -> tuple[Profile, str | None]:
     """Return the profile that `auto` means, and why, if there was a choice. It looks at the hardware alone."""
-    if not profiles.names(task):
+    if "reference" not in profiles.names(task):
         return profiles.default(task), None
     card = next((card for card in here.accelerators if card.device == device), None)
     if card and "reference" in memory.fitting_profiles(task, here, device):
@@ -174,5 +174,5 @@ def room_for_model(family: Family, profile: Profile) -> tuple[Path, float, str]:
         size = 2.0 * sum(memory.needs_of(family, profile).parameters.values()) if lacking else 0
         return assets.cache_dir(), size, "set GENBENCH_CACHE to another disk"
     whole = profile.needs.download_gb * memory.GB if settings.model == profile.model else 0
-    size = listing.missing_bytes(settings, family.model_files(), whole) if loads else 0
+    size = family.missing_bytes(whole) if loads else 0
     return Path(constants.HF_HUB_CACHE), size, "set HF_HOME to another disk"

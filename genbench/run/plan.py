@@ -186,7 +186,8 @@ def plan_stage(draft: Draft, code: UserCode | None = None) -> PlannedStage:
 def stage_of(draft: Draft, choice: Choice) -> Stage:
     """Return a stage's record. The profile's target holds only for its own model on its own inputs."""
     profile = draft.profile
-    applies = choice.own_model and selection.are_own(profile, draft.inputs)
+    suits = choice.own_model or choice.family.task.target_suits_any_model
+    applies = suits and selection.are_own(profile, draft.inputs)
     target = {name: one for name, one in profile.target.items() if applies and metrics.find(name).module}
     return Stage(
         name=profile.workload,

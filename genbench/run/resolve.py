@@ -239,6 +239,7 @@ def settings(profile: Profile, options: Options, device: str) -> Settings:
     system = options.values(SystemOptions)
     if options.engine in BUILT_IN_ENGINES:
         system.setdefault("threads", profile.threads)
+        device = device if options.device else profile.device or device
     resolved = Settings(
         **system,
         workload=profile.workload,

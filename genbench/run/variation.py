@@ -9,6 +9,7 @@ import numpy as np
 
 from genbench.core.records import Sample
 from genbench.models.base import Request
+from genbench.tasks.base import Task
 
 PCM_STEP = 2**-15  # the least change that survives a 16-bit WAV file
 NEW_TOKENS = 8  # as many as a number takes
@@ -18,22 +19,22 @@ ALWAYS_VARIED = 32  # samples at the start of a window, so that a silent one dif
 _numbers = itertools.count(secrets.randbelow(10**7))
 
 
-def vary(request: Request) -> Request:
-    """Return a copy whose prompt starts with a new number, and whose audio and image differ in their lowest bit."""
+def vary(request: Request, task: Task) -> Request:
+    """Return a copy whose prompt no cache knows, and whose audio and image differ in their lowest bit."""
     image, random = request.image, np.random.default_rng(number := next(_numbers))
     return replace(
         request,
-        sample=_numbered(request.sample, number),
+        sample=_numbered(request.sample, number, task),
         audio=tuple(_dithered(window, random) for window in request.audio),
         image=None if image is None else image ^ random.integers(2, size=image.shape, dtype=np.uint8),
     )
 
 
-def _numbered(sample: Sample, number: int) -> Sample:
+def _numbered(sample: Sample, number: int, task: Task) -> Sample:
     """Put the number first in each form of the prompt, as a prefix cache keeps all that comes before a change."""
     inputs, changes = sample.inputs, dict[str, Any]()
     if "prompt" in inputs:
-        changes["prompt"] = f"{number}. {sample.prompt}"
+        changes["prompt"] = task.varied(sample.prompt, number)
     if messages := inputs.get("messages"):
         changes["messages"] = [
             messages[0] | {"content": f"{number}. {messages[0]['content']}"},

@@ -10,12 +10,14 @@ from genbench.tasks.base import Task
 from genbench.tasks.pixels import TextToImage, TextToVideo
 from genbench.tasks.speech import SpeechToText
 from genbench.tasks.text import TextGeneration
+from genbench.tasks.tts import TextToSpeech
 
 TASKS: dict[str, type[Task]] = {
     "video": TextToVideo,
     "image": TextToImage,
     "speech": SpeechToText,
     "text": TextGeneration,
+    "tts": TextToSpeech,
 }
 
 

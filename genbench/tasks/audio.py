@@ -3,7 +3,7 @@
 import re
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -103,6 +103,20 @@ def _write_segment(file: Path, sound: np.ndarray) -> None:
             scratch.unlink()
 
 
+def read_whole(path: Path, max_s: float) -> tuple[np.ndarray, int]:
+    """Return the mean of a file's channels at its own rate, with that rate, or raise InputError."""
+    blocks, rates, seconds = [], set(), 0.0
+    with _decoding(path):
+        for block, rate in _mixed(_blocks(path), (), Survey()):
+            blocks.append(block)
+            rates.add(rate)
+            if (seconds := seconds + len(block) / rate) > max_s:
+                raise InputError(f"{path} is over the limit of {max_s / 60:g} minutes.")
+    if len(rates) != 1:
+        raise InputError(f"{path} {'changes its sample rate' if rates else 'holds no audio'}.")
+    return np.concatenate(blocks), rate
+
+
 def survey(path: Path) -> Survey:
     """Decode the whole file, since headers lie and damage can lie anywhere."""
     for _ in decode(path, (), found := Survey()):
@@ -113,20 +127,26 @@ def survey(path: Path) -> Survey:
 def decode(path: Path, channels: Channels = (), found: Survey | None = None) -> Iterator[np.ndarray]:
     """Yield the mean of the channels in blocks of float32 at 16 kHz, or raise InputError. It fills in `found`."""
     found = found or Survey()
-    try:
+    with _decoding(path):
         for block in _resampled(_mixed(_blocks(path), channels, found)):
             if not np.isfinite(block).all():
                 raise InputError(f"{path} holds NaN or infinite samples. Replace it or leave it out.")
             found.frames += len(block)
             _check_length(path, found.frames / SAMPLE_RATE_HZ)
             yield block
+    if not found.frames:
+        raise InputError(f"{path} holds no audio. Replace it or leave it out.")
+
+
+@contextmanager
+def _decoding(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (soundfile.SoundFileError, OSError, ValueError) as error:
         cause = getattr(error, "error_string", None) or getattr(error, "strerror", None) or error
         raise InputError(
             f"Cannot decode {path} ({cause}). Replace it with a whole WAV, FLAC, MP3, OGG or M4A file."
         ) from error
-    if not found.frames:
-        raise InputError(f"{path} holds no audio. Replace it or leave it out.")
 
 
 def _check_length(path: Path, seconds: float) -> None:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from genbench.core.names import Scenario
-from genbench.core.records import AssetRecord, Generation, Sample
+from genbench.core.records import AssetRecord, Bounds, Generation, Sample
 
 Kind = Literal["text", "audio", "image", "video"]
 
@@ -65,6 +65,9 @@ class Task(ABC):
 
     default_metrics: ClassVar[tuple[str, ...]]
     main_scores: ClassVar[tuple[str, ...]]  # those that summaries lead with
+    target_suits_any_model: ClassVar[bool] = (
+        False  # whether a profile's holds for another model on its inputs
+    )
 
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
@@ -84,6 +87,11 @@ class Task(ABC):
     def parameters(self, sample: Sample, seed: int) -> dict[str, Any]:
         """Return a sample's inputs, with the run's settings in place of those that it lacks."""
         return sample.inputs
+
+    @staticmethod
+    def varied(prompt: str, number: int) -> str:
+        """Return a prompt that no cache knows, and that takes the same work."""
+        return f"{number}. {prompt}"
 
     def label(self, sample: Sample) -> str:
         """Return what a report calls the sample."""
@@ -112,6 +120,10 @@ class Task(ABC):
         """Return an output as a later stage reads it: a string, mono float32 at 16 kHz, or uint8 RGB pixels."""
         return data
 
+    def honest_scores(self) -> dict[str, tuple[Bounds, str]]:
+        """Return the bounds that a run fails outside of, whatever its baseline, each with what would cause that."""
+        return {}
+
     def further_metrics(self, samples: Sequence[Sample], reads_prompts: bool) -> list[str]:
         """Return the metrics that these samples add. `reads_prompts`: a scoring model can read their prompts."""
         return []
@@ -122,6 +134,10 @@ class Task(ABC):
 
         The returned function copies it into genbench's own form. It is called once the clock has stopped.
         """
+
+    def size(self, data: Any) -> float:
+        """Return the size of a chunk that has been through `receive`, as `times` is given it."""
+        return len(data)
 
     def join(self, chunks: Sequence[Any]) -> Any:
         """Return the output that these chunks make, each of which has been through `receive`."""

@@ -5,13 +5,14 @@ import time
 import numpy as np
 import pytest
 
-from genbench.core.records import Sample
+from genbench.core.records import Generation, Sample
 from genbench.models.base import Request
 from genbench.run import timing
 from genbench.run.variation import vary
 from genbench.systems.endpoint.system import EndpointSystem
 from tests.systems.endpoint.conftest import hosting
 from tests.systems.endpoint.vendors import Plain
+from tests.toy import Reverse
 
 
 @pytest.mark.parametrize(("dtype", "scale"), [(np.float32, 2**15), (np.int16, 1)])
@@ -19,7 +20,7 @@ def test_every_window_of_audio_differs_as_16_bit_samples_and_by_no_more(dtype, s
     tone = (np.sin(np.arange(800)) * 32_767).round()
     windows = tuple((one / scale).astype(dtype) for one in (tone, tone * 0, tone * 0 + 32_767))
     request = Request(Sample(index=0), windows, np.zeros((8, 8, 3), np.uint8))
-    copies = [request, *(vary(request) for _ in range(20))]
+    copies = [request, *(vary(request, Reverse(Generation())) for _ in range(20))]
     for place, window in enumerate(windows):
         pcm = [(one.audio[place].astype(float) * scale).round() for one in copies]
         assert len({one.tobytes() for one in pcm}) == 21 and np.abs(pcm - pcm[0]).max() <= 2

@@ -1,0 +1,1 @@
+"""Text to speech: Piper's voices, and the models of transformers."""
