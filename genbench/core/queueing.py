@@ -1,10 +1,9 @@
 """Simulates a first-come queue in front of one machine or a fleet, to find what a long run would do."""
 
-import heapq
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -63,112 +62,157 @@ def simulate(
 
     The first queue says how many servers a machine has. Machines are billed to the span's end, or the last job's.
     """
-    first, count = queues[0], len(arrivals_s)
+    first, count, (base, most, start_s, idle_s) = queues[0], len(arrivals_s), scaling
     models = np.array([(one.batch, one.marginal, one.swap_s) for one in queues], float)
     slowdown = np.array([1, *(first.slowdown or [1] * first.servers)], float)
     found = np.empty(count), np.empty(count), np.empty(count, np.int32)
-    totals = (_compiled() if compiled else _events)(
-        *(arrivals_s, costs_s, kinds, models, slowdown, float(first.occupied)),
-        *(scaling.base, scaling.most, float(scaling.start_s), float(scaling.idle_s), float(span_s), *found),
+    places = min(count, most * first.servers) + 2
+    state = np.full(places, math.inf), np.zeros(places, int), np.zeros(len(queues) + 1, int)
+    extra_s, boots, peak = (_compiled() if compiled else _events)(
+        *(arrivals_s, costs_s, kinds, models, slowdown, float(first.occupied), float(span_s)),
+        *(base, most, float(start_s), float(idle_s), *found, *state, *np.zeros((2, most + 1))),
     )
-    return Outcome(*found, *totals)
+    return Outcome(*found, extra_s, boots, peak)
 
 
 @cache
 def _compiled() -> Callable[..., Any]:
-    import numba
+    import numba.extending
 
+    for helper in (_push, _pop):
+        numba.extending.register_jitable(helper)
+    compiler = partial(numba.njit, _events, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
     try:
-        return numba.njit(_events, cache=True, nogil=True, error_model="numpy")
+        return compiler(cache=True)
     except RuntimeError:  # there is no folder in which it can keep the code
-        return numba.njit(_events, nogil=True, error_model="numpy")
+        return compiler()
+
+
+# These three are written for numba. With heapq, min, max and arrays of their own, they compile and run twice as slowly.
 
 
 def _events(
     arrivals: np.ndarray,
     costs: np.ndarray,
     kinds: np.ndarray,
-    models: np.ndarray,
+    models: np.ndarray,  # each kind's batch, marginal and swap_s
     slowdown: np.ndarray,
     occupied: float,
+    span_s: float,
     base: int,
     most: int,
     start_s: float,
     idle_s: float,
-    span_s: float,
     starts: np.ndarray,
     ends: np.ndarray,
     levels: np.ndarray,
+    due: np.ndarray,  # a heap of the running batches' ends, in `work`
+    heads: np.ndarray,  # beside it, each one's first job
+    free: np.ndarray,  # the idle servers, by the model that they hold. The last are fresh, and can take any
+    ready: np.ndarray,  # when each machine is up
+    needed: np.ndarray,  # and when it was last needed
 ) -> tuple[float, int, int]:
-    """Step from event to event, in the Python that numba compiles.
+    """Step from event to event, and return the last three fields of an Outcome.
 
-    Jobs are spread evenly over the machines, so all are slowed alike. One clock, `work`, counts what each has done.
+    Jobs are spread evenly over the machines, so all are slowed alike, and one clock, `work`, times them all.
     """
     total, servers, fresh = len(arrivals), len(slowdown) - 1, len(models)
-    running = [(math.inf, 0, 0)]  # each batch's end by that clock, its first job and its size
-    free = np.zeros(fresh + 1)  # the idle servers by the model that they hold. A fresh one can take any
     free[fresh] = base * servers
-    ready, needed = np.zeros(most + 1), np.zeros(most + 1)  # when each machine is up, and was last needed
     now = work = extra_s = 0.0
-    came = taken = busy = level = wanted = boots = peak = 0
-    up = on = base  # those that are on include those that are starting
+    came = taken = busy = boots = 0
+    up = on = wanted = peak = base  # the machines that are on include those that are starting
+    level, change = 1, math.inf  # the busy servers of the fullest machine, and when one next comes up or stops
     while taken < total or busy or (on > base and now < span_s):
-        finish = now + (running[0][0] - work) * slowdown[level]
-        arrival = arrivals[came] if came < total else math.inf if taken < total or busy else span_s
-        change = math.inf
-        if up < on:
-            change = ready[up + 1]
-        elif on > max(base, wanted):
-            change = max(needed[on], ready[on]) + idle_s
-        step = max(min(finish, arrival, change) - now, 0.0)
-        now = max(min(finish, arrival, change), now)
-        work += step / slowdown[level]
-        extra_s += step * (on - base)
+        finish = now + (due[1] - work) * slowdown[level]
+        moment = arrivals[came] if came < total else math.inf if taken < total or busy else span_s
+        moment = finish if finish < moment else moment
+        moment = change if change < moment else moment
+        work += (moment - now) * (1 / slowdown[level])
+        extra_s += (moment - now) * (on - base)
+        now = moment
 
         if finish <= now:
-            _, first, size = heapq.heappop(running)
-            for job in range(first, first + size):
+            job, kind = heads[1], kinds[heads[1]]
+            last = job + (levels[job] if models[kind, 0] > 1 else 1)
+            while job < last:
                 ends[job] = starts[job] + (now - starts[job]) / occupied
-                levels[job] = max(levels[job], level)
-            free[kinds[first]] += 1
-            busy -= 1
+                levels[job] = level if level > levels[job] else levels[job]
+                job += 1
+            free[kind] += 1
+            busy = _pop(due, heads, busy)
         elif change <= now and up < on:
             up += 1
             free[fresh] += servers
         elif change <= now:
             up = on = on - 1
-            for _ in range(servers):
-                free[free.argmax()] -= 1
+            held, left = fresh, servers
+            while left:
+                while not free[held]:
+                    held -= 1
+                free[held] -= 1
+                left -= 1
         while came < total and arrivals[came] <= now:
             came += 1
 
-        level = (busy + up - 1) // max(up, 1) if servers > 1 else 1
-        while taken < came and busy < up * servers:
+        while True:  # free servers take the jobs that wait
+            level = (busy - 1) // up + 1 if servers > 1 and busy else 1
+            if taken == came or busy == up * servers:
+                break
             kind, size, cost = kinds[taken], 1, costs[taken]
             while size < models[kind, 0] and taken + size < came and kinds[taken + size] == kind:
                 cost += costs[taken + size]
                 size += 1
-            held = kind if free[kind] else fresh if free[fresh] else free.argmax()
-            swap_s = 0.0 if free[kind] or free[fresh] else models[kind, 2]
+            if size > 1:
+                cost *= (1 + models[kind, 1] * (size - 1)) / size
+            held, swap_s = kind if free[kind] else fresh, 0.0
+            while not free[held]:
+                held, swap_s = held - 1, models[kind, 2]
             free[held] -= 1
-            busy += 1
-            level = (busy + up - 1) // up if servers > 1 else 1
-            took = swap_s + cost / size * (1 + models[kind, 1] * (size - 1)) * occupied
-            heapq.heappush(running, (work + took, taken, size))
-            for job in range(taken, taken + size):
-                starts[job], levels[job] = now + swap_s, max(size, level)
-            taken += size
+            busy = _push(due, heads, busy, work + swap_s + cost * occupied, taken)
+            last, company = taken + size, size if models[kind, 0] > 1 else level + (busy > level * up)
+            while taken < last:
+                starts[taken], levels[taken] = now + swap_s, company
+                taken += 1
 
-        batches = busy + ((came - taken) / models[kinds[taken], 0] if taken < came else 0.0)
-        before, wanted = wanted, min(most, math.ceil(batches / servers))
-        for machine in range(wanted + 1, before + 1):
-            needed[machine] = now
-        while on < wanted:
-            on += 1
-            boots += 1
-            ready[on] = now + start_s
-        peak = max(peak, wanted)
+        if most > base:  # want as many machines as the jobs in work and in the queue would fill
+            demand = busy + ((came - taken) / models[kinds[taken], 0] if taken < came else 0.0)
+            while wanted > base and demand <= (wanted - 1) * servers:
+                needed[wanted] = now
+                wanted -= 1
+            while wanted < most and demand > wanted * servers:
+                wanted += 1
+                if wanted > on:
+                    on, boots, ready[wanted] = wanted, boots + 1, now + start_s
+                    peak = on if on > peak else peak
+            change = ready[up + 1] if up < on else math.inf
+            if up == on > wanted:
+                change = (needed[on] if needed[on] > ready[on] else ready[on]) + idle_s
+                change = change if change > now else now
     return extra_s, boots, peak
+
+
+def _push(keys: np.ndarray, values: np.ndarray, count: int, key: float, value: int) -> int:
+    """Add to a heap whose root is at place 1, and return its new count."""
+    place = count + 1
+    while place > 1 and keys[place >> 1] > key:
+        keys[place], values[place] = keys[place >> 1], values[place >> 1]
+        place >>= 1
+    keys[place], values[place] = key, value
+    return count + 1
+
+
+def _pop(keys: np.ndarray, values: np.ndarray, count: int) -> int:
+    """Remove the root, and return the new count. An empty place's key is infinite."""
+    place = 1
+    while 2 * place < count:
+        child = 2 * place + (keys[2 * place + 1] < keys[2 * place])
+        if keys[child] >= keys[count]:
+            break
+        keys[place], values[place] = keys[child], values[child]
+        place = child
+    keys[place], values[place] = keys[count], values[count]
+    keys[count] = math.inf
+    return count - 1
 
 
 def latencies(queue: Queue, arrivals_s: Sequence[float], costs_s: Sequence[float]) -> np.ndarray:
