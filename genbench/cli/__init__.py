@@ -24,7 +24,7 @@ from genbench.cli import (
     serving,
     suite,
 )
-from genbench.core import children
+from genbench.core import children, cold_start
 from genbench.core.errors import GenbenchError, InputError, Interrupted
 from genbench.core.masking import mask
 from genbench.core.version import __version__
@@ -119,6 +119,7 @@ def _command(arguments: Sequence[str]) -> str:
 
 
 def main() -> None:
+    cold_start.process_began()
     children.end_with_parent()
     code = invoke(sys.argv[1:])
     if code > 1 and threading.active_count() > 1:

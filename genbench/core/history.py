@@ -74,6 +74,7 @@ class Usage(Record):
 
 class Startup(Record):
     load_s: float | None = None
+    imports_s: float | None = None  # of the processes that the system itself started, before they loaded
     optimisations: list[str] = []  # those that are really active
     left_out: list[str] = []  # those that are not, each with its reason
     failed: list[str] = []  # the names of those that were left out because they went wrong here
@@ -81,6 +82,15 @@ class Startup(Record):
     accelerators: int | None = None  # in use
     nodes: list[Machine] = []  # every machine, when there are several
     server: dict[str, str] = {}  # what an endpoint says of itself
+
+
+class ColdStart(Record):
+    """The time from a new process to its first output, in its parts."""
+
+    imports_s: float
+    load_s: float
+    first_output_s: float  # of the first batch, which compiles and warms up
+    new_process: bool  # else it may have had its libraries and kernels already
 
 
 class Attempt(Record):
@@ -116,6 +126,7 @@ class History(Record):
     settings: dict[str, Any] = {}  # as they were then, so that an edit can be named
     attempts: list[Attempt] = []
     timings: list[Timing] = []
+    cold_start: ColdStart | None = None  # of the first load; a later one finds its files and kernels cached
     engine: EngineUse | None = None  # of a user's engine, once it has been loaded
     # Each digest is noted before its file is written, so that a kill leaves no file that is not vouched for.
     scores_sha256: list[str] = []  # of the last versions of scores.json

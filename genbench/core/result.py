@@ -100,6 +100,9 @@ class Accuracy(Record):
 class Setup(Record):
     load_s: float | None = None
     warm_up_s: float | None = None
+    imports_s: float | None = None
+    cold_start_s: float | None = None  # from a new process to its first output
+    cold_start_is_lower_bound: bool | None = None  # it was measured in a process that was not new
     peak_host_bytes: int | None = None
     peak_device_bytes: int | None = None
     batch_size: int | None = None

@@ -464,10 +464,13 @@ def timed_startup(history: History) -> tuple[Startup, float | None]:
 def _setup(run: Run, history: History) -> Setup:
     startup, warm_up_s = timed_startup(history)
     usage = history.timings[-1].usage if history.timings else Usage()
-    here = not run.settings.endpoint and not run.imported
+    here, cold = not run.settings.endpoint and not run.imported, history.cold_start
     return Setup(
         load_s=startup.load_s,
         warm_up_s=warm_up_s,
+        imports_s=cold.imports_s if cold else None,
+        cold_start_s=cold.imports_s + cold.load_s + cold.first_output_s if cold else None,
+        cold_start_is_lower_bound=not cold.new_process if cold else None,
         peak_host_bytes=usage.peak_host_bytes,
         peak_device_bytes=usage.peak_device_bytes,
         batch_size=None if run.imported else run.settings.batch_size,

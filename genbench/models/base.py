@@ -70,6 +70,7 @@ class Output:
     token_ends: Sequence[
         int
     ] = ()  # of a text that was counted afterwards: the characters up to each token's end
+    skipped_s: float = 0  # its share of the time of the passes that an abridged warm-up left out
     failed: bool = False  # the problem is an error or a timeout, which a limit on the error rate may allow
     pending: "Callable[[], Output] | None" = None  # converts a user's output, once the clock has stopped
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from PIL import Image
 
-from genbench.core import assets
+from genbench.core import assets, cold_start
 from genbench.core.engine_use import EngineUse
 from genbench.core.errors import BrokenOutput, EngineError, InputError, summarise
 from genbench.core.plugin import EngineRequest, EngineSettings, watched
@@ -45,7 +45,7 @@ def from_name(name: str) -> UserCode:
         sys.path.insert(0, home)
     imports = Imports(full_name := f"{path.resolve()}:{attribute}" if path else name)
     try:
-        with imports.watching():
+        with imports.watching(), cold_start.counted():  # the file may load its model as it runs
             module = _run_file(path.resolve()) if path else importlib.import_module(source)
         load = reduce(getattr, attribute.split("."), module)
     except (Exception, SystemExit) as error:

@@ -194,7 +194,8 @@ def _machine(view: RunView) -> Iterator[Block]:
 
 def _setup(view: RunView) -> Iterator[Block]:
     setup = view.result.setup
-    waits = {"load": setup.load_s, "warm-up": setup.warm_up_s}
+    cold = "cold start at least" if setup.cold_start_is_lower_bound else "cold start"
+    waits = {"load": setup.load_s, "warm-up": setup.warm_up_s, cold: setup.cold_start_s}
     peaks = {"host": setup.peak_host_bytes, "device": setup.peak_device_bytes}
     parts = [f"{name} {seconds(took)}" for name, took in waits.items() if took]
     parts += [f"peak {name} memory {size / 1e9:.1f} GB" for name, size in peaks.items() if size]

@@ -13,8 +13,8 @@ from pathlib import Path
 from statistics import fmean
 
 from genbench import systems
-from genbench.core import progress
-from genbench.core.history import Startup
+from genbench.core import cold_start, progress
+from genbench.core.history import ColdStart, Startup
 from genbench.core.records import Sample, Settings, Traffic
 from genbench.core.store import RunFolder
 from genbench.gate import derive
@@ -49,6 +49,7 @@ class Driver:
         self.chosen_timeout_s = timeout_s
         self.timeout_s = timeout_s or WARM_UP_TIMEOUT_S
         self.warm_up_s = 0.0
+        self.first_output_s = 0.0  # of the warm-up's first batch, with none of its work left out
         self.abridges = family.abridges_warm_up and not family.settings.endpoint
         self._batch_s = 0.0  # of one full batch on every replica, with none of its work left out
         self._windows = 1.0  # of BRIEF_S, in the mean sample
@@ -95,9 +96,11 @@ class Driver:
             for shape in common:
                 alike = [sample for sample, own in zip(samples, shapes, strict=True) if own == shape]
                 batch = self._requests(list(islice(cycle(reversed(alike)), self.system.capacity)), brief=True)
-                outputs = complete(self.system, batch, self.timeout_s)
+                outputs, took_s = complete(self.system, batch, self.timeout_s), time.perf_counter() - began
                 stages_s = sum(sum(output.stages_s.values()) for output in outputs) * self.abridges
-                seconds[shape] = stages_s / self.family.settings.workers or time.perf_counter() - began
+                seconds[shape] = stages_s / self.family.settings.workers or took_s
+                skipped_s = sum(output.skipped_s for output in outputs) / self.family.settings.workers
+                self.first_output_s = self.first_output_s or took_s + skipped_s
             self.warm_up_s = time.perf_counter() - began
         self.counts_tokens = all(output.tokens for output in outputs)
         windows = [windows_of(sample) for sample in samples]
@@ -170,11 +173,24 @@ def warmed_up(folder: RunFolder, family: Family, timeout_s: float | None) -> Ite
                 traceback.clear_frames(error.__traceback__)  # they hold the model's weights
             else:
                 folder.amend_last("attempts", warm_up_s=driver.warm_up_s)
+                folder.amend_history(cold_start=folder.history().cold_start or _cold_start(driver))
                 yield driver
                 return
         machine.release(plan.device)
         _adopt(folder, plan)
         family.settings = plan
+
+
+def _cold_start(driver: Driver) -> ColdStart | None:
+    """Return None for an endpoint, which loaded its model before the run."""
+    startup, (imports_s, is_new) = driver.startup, cold_start.take()
+    if startup.load_s is None:
+        return None
+    if startup.imports_s is not None:  # its workers are new processes, whatever this one is
+        imports_s, is_new = startup.imports_s, True
+    return ColdStart(
+        imports_s=imports_s, load_s=startup.load_s, first_output_s=driver.first_output_s, new_process=is_new
+    )
 
 
 def _smaller(folder: RunFolder, family: Family) -> Settings | None:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from genbench.core import cold_start
 from genbench.core.options import Options
 from genbench.core.result import Result
 from genbench.core.stopping import stoppable
@@ -42,9 +43,10 @@ def run(
         if options.output:
             check_unused(options.output)
         with stoppable(options.time_limit, own_process) as shield:
-            from genbench.run import attempts, plan
+            with cold_start.counting_imports():
+                from genbench.run import attempts, plan
 
-            made = plan.make(task, options, command, code)
+                made = plan.make(task, options, command, code)
             folder = RunFolder(made.path, made.run)
             with folder.writing():
                 folder.begin()
@@ -56,9 +58,10 @@ def run(
 def resume(folder: RunFolder, options: Options) -> Ended:
     """Do what a run's folder still lacks."""
     with stoppable(options.time_limit) as shield, folder.writing():
-        from genbench.run import attempts, model_choice, resume
+        with cold_start.counting_imports():
+            from genbench.run import attempts, model_choice, resume
 
-        family = resume.prepare(folder, model_choice.user_code(options), workflow=options.workflow)
+            family = resume.prepare(folder, model_choice.user_code(options), workflow=options.workflow)
         work = partial(_execute, folder, family, options)
         return conclude(folder, attempts.noting_use(folder, family)(work), shield, options)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from genbench import metrics, tasks
-from genbench.core import store
+from genbench.core import cold_start, store
 from genbench.core.errors import InputError
 from genbench.core.limits import ERROR_RATE
 from genbench.core.options import Options
@@ -132,8 +132,9 @@ def make(
     if announce:
         banner.announce(run, path)
     _check_room(run, family, path)
-    forecast.confirm_download([(run, family, options)])
-    run, unscored = gate_plan.fetch_scoring(run)
+    with cold_start.uncounted():
+        forecast.confirm_download([(run, family, options)])
+        run, unscored = gate_plan.fetch_scoring(run)
     _check_can_pass(run, options, *unscored)
     records = dict(run.assets)
     warnings = [*run.warnings, *unscored, *filter(None, [gate_plan.nothing_to_score(run)])]

@@ -67,8 +67,10 @@ class _Trial(Sink):
         if output.problem:
             line = line.replace(problem=output.problem, failed=True)
         elif self.task.measures:
-            times_s = self.task.times(output.data, output.tokens, completed.chunks, completed.latency_s)
-            line = line.replace(times_s=times_s)
+            chunks = output.in_tokens(completed.chunks)
+            line = line.replace(
+                times_s=self.task.times(output.data, output.tokens, chunks, completed.latency_s)
+            )
         self.lines.append(line)
         self.advance(1)
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from genbench.core import threads
+from genbench.core import cold_start, threads
 from genbench.core.errors import EngineError, first_line, summarise
 from genbench.core.history import Startup, Usage
 from genbench.core.masking import mask
@@ -96,7 +96,8 @@ class LocalSystem:
         return Placement(self.device)
 
     def _load(self) -> tuple[Engine, Startup]:
-        placement = self._place()
+        with cold_start.counted():  # a device's context takes a second or more
+            placement = self._place()
         machine.use_threads(self.family.settings.threads)
         warning = machine.other_users(self.device)
         measured = _matmul_rate(self.device, self.family.settings.dtype)

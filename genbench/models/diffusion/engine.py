@@ -103,6 +103,7 @@ class PipelineEngine(BatchEngine):
             pixels = self.call(batch)
         stages = self.watch.collect(len(batch))
         stages["denoising"] += sum(network.saved_s() for network in networks) / len(batch)
+        skipped_s = sum(network.skipped_s() for network in networks) / len(batch)
         timesteps = [torch.as_tensor(timestep).flatten()[0] for timestep in self.timesteps]
         work = Work(
             timesteps=[round(one) for one in torch.stack(timesteps).tolist()] if timesteps else None,
@@ -113,7 +114,7 @@ class PipelineEngine(BatchEngine):
             # The cast would turn NaN into black without a word. One NaN makes the maximum NaN.
             problem = None if one.max().isfinite() else "holds NaN: try a wider --dtype"
             data = self.family.quantise(one.float()).movedim(-3, -1).contiguous().cpu().numpy()
-            outputs.append(Output(data, problem, stages_s=stages, work=work))
+            outputs.append(Output(data, problem, stages_s=stages, work=work, skipped_s=skipped_s))
         return outputs
 
 
@@ -138,6 +139,10 @@ class Abridged:
             self.outputs[kind] = forward(*args, **kwargs)
             self.seconds.append(self.clock() - began)
         return self.outputs[kind]
+
+    def skipped_s(self) -> float:
+        """Return how long the passes that were left out would have taken."""
+        return (self.passes - len(self.seconds)) * min(self.seconds, default=0)
 
     def saved_s(self) -> float:
         """Return how much longer all the passes would have taken, at the speed of the quickest."""

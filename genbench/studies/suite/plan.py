@@ -12,6 +12,7 @@ from genbench.core.errors import InputError
 from genbench.core.limits import Limits
 from genbench.core.records import FORMAT_VERSION, Record
 from genbench.core.store import read_record
+from genbench.core.traffic import EXAMPLE
 from genbench.run import option_files, parsing
 from genbench.run.option_files import Table
 from genbench.studies.series import OF_THE_PARENT
@@ -28,7 +29,7 @@ class Workload(Record):
     task: str
     daily_volume: PositiveFloat | None = None  # in the task's volume_unit
     # Facts about its demand, for `compare`. The log is replayed only where the scenario is replay.
-    traffic: str | None = None  # the path of a request log
+    traffic: str | None = None  # where the request log lay; `logs.read` returns it
     shares_traffic: bool = False  # the log is the whole plan's, and holds the other workloads' requests too
     peak: Annotated[float, Field(ge=1)] | None = None  # the busiest hour's requests over the mean hour's
     options: dict[str, Any] = Field(default_factory=dict)  # as they would be typed
@@ -104,7 +105,7 @@ def _demand(table: Table) -> dict[str, Any]:
                 f"peak is {peak!r}. Give the busiest hour's requests over the mean hour's, as a bare number from "
                 f"1 to {MAX_PEAK}."
             )
-    if "traffic" in found:
+    if found.get("traffic", EXAMPLE) != EXAMPLE:
         log = table.path.resolve().parent / Path(str(found["traffic"])).expanduser()
         with table.blamed("traffic"):
             if not log.is_file():

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from genbench.core import store
+from genbench.core import store, traffic
 from genbench.core.errors import InputError
 from genbench.core.masking import mask, masked
 from genbench.core.names import BUILT_IN_ENGINES
@@ -15,6 +15,7 @@ from genbench.core.options import Options
 from genbench.core.result import Result
 from genbench.core.stopping import stoppable
 from genbench.core.text import read_text
+from genbench.core.traffic import RequestLog
 from genbench.mlperf import verify as runs
 from genbench.mlperf.verify import Verification
 from genbench.report import explanation, summaries
@@ -22,6 +23,7 @@ from genbench.report.blocks import Block, Command, Facts, Span, Text
 from genbench.run import parsing
 from genbench.run.parsing import Given
 from genbench.studies.series import Ended, Member, Series, StudyResult
+from genbench.studies.suite import logs
 from genbench.studies.suite.plan import PLAN, RECORD, Entry, Suite, Workload, is_suite, read_plan, read_suite
 from genbench.tasks import TASKS
 
@@ -95,12 +97,19 @@ def _begin(
     for trial in root.glob(".trial-*"):  # which a kill has left
         shutil.rmtree(trial)
     store.check_unused(root)
+    demand: dict[str, RequestLog] = {}
+    for entry in entries:
+        if (source := entry.workload.traffic) and source not in demand:
+            with entry.blamed("traffic"):
+                demand[source] = traffic.read(source)
     workloads, planned = arrange(entries, root, deadline, quiet), [entry.workload for entry in entries]
     text = Suite(created=now(), command=command, planned=planned, workloads=workloads).model_dump_json(
         indent=2
     )
     root.mkdir(parents=True, exist_ok=True)
     store.write_whole(root / RECORD, lambda file: file.write_bytes(text.encode()))
+    for source, log in demand.items():
+        logs.keep(root, source, log)
     if plan:
         (root / PLAN).write_bytes(mask(read_text(plan)).encode())
 

@@ -21,7 +21,7 @@ from typing import NoReturn
 
 import psutil
 
-from genbench.core import threads
+from genbench.core import cold_start, threads
 from genbench.core.engine_use import EngineUse
 from genbench.core.errors import EngineError, GenbenchError, frames, summarise
 from genbench.core.records import Sample, Settings
@@ -39,6 +39,7 @@ GROUP_TIMEOUT = timedelta(hours=12)
 
 
 def main() -> None:
+    cold_start.process_began()
     place = Rendezvous(**json.loads(sys.stdin.readline()))
     threads.start(_end_with_parent)
     if place.local_rank == 0:
@@ -80,9 +81,10 @@ def _report(link: Link, error: BaseException) -> None:
 
 
 def _generate(link: Link, place: Rendezvous, load: Message, orders: Iterator[Message]) -> None:
-    member = Member(_family(place, load), link, place)
+    with cold_start.counting_imports():
+        member = Member(_family(place, load), link, place)
     describes = place.local_rank == 0 and machine.several_machines()
-    startup = member.start()
+    startup = member.start().replace(imports_s=cold_start.take()[0])
     member.tell_use()
     link.send("answer", startup=startup, machine=machine.describe() if describes else None)
     for order in orders:

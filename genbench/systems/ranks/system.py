@@ -169,6 +169,7 @@ def _total_startup(peers: Sequence[Peer], answers: Sequence[Message]) -> Startup
     everywhere = [name for name in each[0].optimisations if all(name in one.optimisations for one in each)]
     return Startup(
         load_s=max(one.load_s or 0 for one in each),
+        imports_s=max(one.imports_s or 0 for one in each),
         optimisations=everywhere,
         left_out=list(dict.fromkeys(remark for one in each for remark in one.left_out)),
         failed=list(dict.fromkeys(name for one in each for name in one.failed)),
