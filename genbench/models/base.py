@@ -53,6 +53,8 @@ class Request:
     sample: Sample  # without its reference
     audio: tuple[np.ndarray, ...] = ()  # at 16 kHz: the whole clip, or the windows that its family cuts
     image: np.ndarray | None = None  # a video's first frame: uint8 RGB, at the size of the output
+    video: np.ndarray | None = None  # an earlier stage's, for a step of the user's
+    varied: bool = False  # so that no cache knows it
 
 
 @dataclass(frozen=True)

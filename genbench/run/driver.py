@@ -20,9 +20,9 @@ from genbench.core.store import RunFolder
 from genbench.gate import derive
 from genbench.hardware import machine
 from genbench.models.base import WARM_UP_INDEX, Family, Request
+from genbench.models.variation import vary
 from genbench.run import deviations, memory
 from genbench.run.loadgen import Library, Sink, Test, drive, expected_samples
-from genbench.run.variation import vary
 from genbench.systems.base import System, complete
 from genbench.tasks.audio import SAMPLE_RATE_HZ
 

@@ -28,7 +28,7 @@ from genbench.core.loadgen_log import USER_CONF
 from genbench.core.names import LOADGEN_SCENARIOS
 from genbench.core.records import Sample, Traffic
 from genbench.models.base import Chunk, Family, Output, Request
-from genbench.run.variation import vary
+from genbench.models.variation import vary
 from genbench.systems.base import Job, System, stuck
 
 WIND_DOWN_S = 2

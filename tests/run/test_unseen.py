@@ -7,8 +7,8 @@ import pytest
 
 from genbench.core.records import Generation, Sample
 from genbench.models.base import Request
+from genbench.models.variation import vary
 from genbench.run import timing
-from genbench.run.variation import vary
 from genbench.systems.endpoint.system import EndpointSystem
 from tests.systems.endpoint.conftest import hosting
 from tests.systems.endpoint.vendors import Plain

@@ -24,6 +24,7 @@ def vary(request: Request, task: Task) -> Request:
     image, random = request.image, np.random.default_rng(number := next(_numbers))
     return replace(
         request,
+        varied=True,
         sample=_numbered(request.sample, number, task),
         audio=tuple(_dithered(window, random) for window in request.audio),
         image=None if image is None else image ^ random.integers(2, size=image.shape, dtype=np.uint8),
