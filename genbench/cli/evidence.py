@@ -13,7 +13,11 @@ from genbench.report.blocks import Block, Command, Facts, Span, Text
 from genbench.run import parsing
 from genbench.run.parsing import Given
 
-PURPOSES = {"TEST01": "the timed outputs are the scored ones", "TEST04": "repeating a sample is no faster"}
+PURPOSES = {
+    "TEST01": "the timed outputs are the scored ones",
+    "TEST04": "repeating a sample is no faster",
+    "TEST06": "tokens are reported as they were made",
+}
 
 
 @with_options("audit")
@@ -21,7 +25,7 @@ def audit(
     run: Path,
     /,
     *,
-    test: Literal["TEST01", "TEST04"] | None = None,
+    test: Literal["TEST01", "TEST04", "TEST06"] | None = None,
     given: Given,
     json: Json = False,
 ) -> int:
@@ -33,12 +37,13 @@ def audit(
         Its folder.
     test
         Only this one. TEST01: the timed outputs are the scored ones. TEST04: repeating a sample is no faster.
+        TEST06: tokens are reported as they were made. Default: TEST06 for text, else the other two.
     """
     from genbench.core.store import RunFolder
     from genbench.mlperf.audit import audit
 
     chosen = parsing.parse(given, command="audit")
-    audits = audit(RunFolder(run), [test] if test else ["TEST01", "TEST04"], chosen)
+    audits = audit(RunFolder(run), [test] if test else [], chosen)
     rows: list[tuple[Text, Text]] = []
     for one in audits:
         heading = _mark(f"{one.test} {'PASS' if one.passed else 'FAIL'}", one.passed)

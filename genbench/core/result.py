@@ -12,7 +12,7 @@ from genbench.core.telemetry import GpuSummary
 
 Verdict = Literal["pass", "ungated", "fail", "incomplete"]
 Interval = tuple[float, float]
-AuditName = Literal["TEST01", "TEST04"]
+AuditName = Literal["TEST01", "TEST04", "TEST06"]
 
 # What a verdict makes of the timings.
 STANDING: dict[Verdict, str] = {
@@ -134,7 +134,7 @@ class Baseline(Record):
 
 
 class Finding(Record):
-    name: Literal["sound", "speed", "repeats", "scored", "untimed", "run"]
+    name: Literal["sound", "speed", "repeats", "scored", "untimed", "run", "first_token", "eos", "length"]
     met: bool
     detail: str
     differing: int | None = None  # of the outputs that were compared, those that are not equal bit for bit

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 SAMPLING_SEED = 720381539243781796
 REPEATED_PLACE = 3
 PERFORMANCE_MODE = 2
+TEST06_SAMPLES = 100
 
 UNTIMED_SAMPLES = 32
 
@@ -43,10 +44,13 @@ class _Sampler(Writer):
 
 
 def audit(folder: RunFolder, tests: Sequence[AuditName], options: Options) -> list[Audit]:
-    """Run the tests, add their outcomes to the run's result and page, and return them."""
-    benchmarks.find(folder.run.settings.workload)
+    """Run the tests, or else the benchmark's usual ones. Add their outcomes to the result, and return them."""
+    benchmark = benchmarks.find(folder.run.settings.workload)
+    tests = tests or benchmark.default_audits
     with stoppable() as shield, folder.writing():
         _check_run(folder)
+        if "TEST06" in tests:
+            _check_tokens(folder, benchmark)
         family = resume.prepare(folder, model_choice.user_code(options), "audit", options.workflow)
         try:
             _execute(folder, family, tests, options.sample_timeout)
@@ -93,6 +97,16 @@ def _check_run(folder: RunFolder) -> None:
         )
 
 
+def _check_tokens(folder: RunFolder, benchmark: benchmarks.Benchmark) -> None:
+    if not benchmark.eos_token_ids:
+        raise InputError(f"TEST06 is for language models, not for {benchmark.task}. Leave out --test.")
+    if not any(line.token_ids_sha256 for line in folder.lines()):
+        raise InputError(
+            f"TEST06 reads the token ids of replies, and the system of {folder.path} gave none. Time one that "
+            "does, such as the reference engine or vLLM, or choose TEST01 or TEST04 with --test."
+        )
+
+
 def _execute(folder: RunFolder, family: Family, tests: Sequence[AuditName], timeout_s: float | None) -> None:
     """Run each test in a scratch folder, which replaces that of an earlier audit only when it is whole."""
     _announce(folder, tests)
@@ -107,7 +121,7 @@ def _execute(folder: RunFolder, family: Family, tests: Sequence[AuditName], time
             for test, trial in trials.items():
                 trial.path.mkdir(parents=True)
                 with suppress(TooManyBroken):
-                    (_test01 if test == "TEST01" else _test04)(folder, trial, loaded)
+                    {"TEST01": _test01, "TEST04": _test04, "TEST06": _test06}[test](folder, trial, loaded)
                 made.append(test)
     finally:  # scoring may need the model's memory, and a finished test is kept if the next is stopped
         for test in made:
@@ -134,6 +148,8 @@ def _min_samples(test: AuditName, folder: RunFolder) -> int | None:
 
 
 def _expected_samples(test: AuditName, folder: RunFolder) -> int:
+    if test == "TEST06":
+        return min(TEST06_SAMPLES, len(folder.run.timed))
     if minimum := _min_samples(test, folder):
         return max(
             minimum, int(OFFLINE_SLACK * HEADROOM * derive.OFFICIAL_DURATION_S * driver.timed_rate(folder))
@@ -159,6 +175,8 @@ def _timed(
     traffic, rate, logs = folder.run.traffic, driver.timed_rate(folder), trial.logs("performance")
     if minimum := _min_samples(test, folder):
         config["min_query_count"] = minimum
+    if test == "TEST06" and traffic.scenario != "server":  # LoadGen logs token counts in these two alone
+        traffic = Traffic(scenario="offline", rules=traffic.rules)
     with (
         progress.task(test, _expected_samples(test, folder)) as advance,
         closing(_Sampler(trial, loaded.family.task, advance, 0, begin=loaded.system.begin_timing)) as writer,
@@ -207,13 +225,32 @@ def _test04(folder: RunFolder, trial: RunFolder, loaded: Driver) -> None:
     _timed("TEST04", folder, trial, loaded, pool, **same)
 
 
+def _test06(folder: RunFolder, trial: RunFolder, loaded: Driver) -> None:
+    count, pool = _expected_samples("TEST06", folder), timing.timed_pool(folder)
+    config = {
+        "accuracy_log_rng_seed": SAMPLING_SEED,
+        "accuracy_log_sampling_target": TEST06_SAMPLES,
+        "min_query_count": count,
+        "min_duration": 0,
+        "sample_concatenate_permutation": 0,
+    }
+    _timed(
+        "TEST06",
+        folder,
+        trial,
+        loaded,
+        pool if folder.run.traffic.rules == "mlperf" else pool[:count],
+        **config,
+    )
+
+
 def _conclude(test: AuditName, folder: RunFolder, trial: RunFolder) -> None:
     untimed = trial.part("untimed")
     if broken := derive.problems(trial) + derive.problems(untimed):
         found = [Finding(name="sound", met=False, detail=gate.outputs(broken).detail)]
     else:
         found = findings.on_outputs(folder, trial) if test == "TEST01" else []
-        found += findings.on_speed(test, folder, trial)
+        found += findings.on_logs(test, folder, trial)
         if not any(finding.differing for finding in found):  # copies of what the run folder has
             for part in (trial, untimed):
                 shutil.rmtree(part.outputs, ignore_errors=True)

@@ -24,13 +24,15 @@ class Benchmark:
     sampling_target: int  # of TEST01's audit.config
     accuracy_line: str  # of accuracy.txt, as the reference's scorer prints it
     accuracy_mark: str  # text that only this benchmark's accuracy.txt holds
-    score_labels: Mapping[str, str]  # each metric's label in published results
+    score_labels: Mapping[str, str]  # each metric's label in published results; empty: those are not read
     test04_offline_samples: int | None = None  # the minimum of TEST04's audit.config
     other_names: tuple[str, ...] = ()  # in published summaries
     input_type: str = "text"
     reviewed_samples: tuple[int, ...] = ()  # whose outputs are submitted: the round's draw
     needs_official_scorer: bool = False
     mean_clip_s: float | None = None  # set where MLPerf's figure is tokens per second
+    submitted_as: str | None = None  # where that is not its name in LoadGen's mlperf.conf
+    eos_token_ids: tuple[int, ...] = ()  # set for a language model
 
     @cached_property
     def profile(self) -> Profile:
@@ -43,7 +45,11 @@ class Benchmark:
 
     @property
     def name(self) -> str:
-        return self.rules.name
+        return self.submitted_as or self.rules.name
+
+    @property
+    def default_audits(self) -> tuple[AuditName, ...]:
+        return self.audits if self.eos_token_ids else ("TEST01", "TEST04")
 
 
 def find(task: str) -> Benchmark:
@@ -105,6 +111,19 @@ BENCHMARKS: dict[str, Benchmark] = {
             score_labels={"word_accuracy": "accuracy"},
             input_type="int16",
             mean_clip_s=10.91 * 3600 / 1633,
+        ),
+        Benchmark(
+            task="text",
+            system_types={"datacenter": ("offline", "server")},
+            audits=("TEST06",),
+            sampling_target=4096,
+            accuracy_line="{{'rouge1': '{rouge1:.12f}', 'rouge2': '{rouge2:.12f}', 'rougeL': '{rougeL:.12f}', "
+            "'rougeLsum': '{rougeLsum:.12f}', 'gen_len': {gen_len_sum:.0f}, 'gen_num': {samples}}}",
+            accuracy_mark="rougeLsum",
+            score_labels={},
+            input_type="int32",
+            submitted_as="llama3.1-8b",
+            eos_token_ids=(128001, 128008, 128009),
         ),
     )
 }

@@ -5,6 +5,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any, Literal
 
+import numpy as np
+
 from genbench import metrics, tasks
 from genbench.core import loadgen_log, progress
 from genbench.core.errors import BrokenOutput
@@ -36,8 +38,43 @@ LATENCIES = {
 }
 
 
+def on_logs(test: AuditName, folder: RunFolder, trial: RunFolder) -> list[Finding]:
+    """Return what the trial's logs and journal say. This reads no output, so `verify` can repeat it."""
+    return on_tokens(folder, trial) if test == "TEST06" else on_speed(test, folder, trial)
+
+
+def on_tokens(folder: RunFolder, trial: RunFolder) -> list[Finding]:
+    """Return TEST06's checks of the token ids that LoadGen logged."""
+    entries = loadgen_log.logged(trial.logs("performance"))
+    replies = [_ids(entry["data"]) for entry in entries]
+    pairs = list(zip(entries, replies, strict=True))
+
+    def finding(name: Any, fault: str, faulty: Sequence[bool]) -> Finding:
+        detail = f"{sum(faulty)} of {len(faulty)} replies {fault}."
+        return Finding(name=name, met=bool(faulty) and not any(faulty), detail=detail)
+
+    miscounted = [entry.get("token_count") != len(ids) for entry, ids in pairs]
+    found = [finding("length", "have another number of tokens than was reported", miscounted)]
+    if folder.run.mlperf_model:  # another model ends its replies with other ids
+        eos = set(benchmarks.find(folder.run.settings.workload).eos_token_ids)
+        padded = [len(ids) > 1 and set(ids[-2:]) <= eos for ids in replies]
+        found.append(finding("eos", "end in more than one EOS", padded))
+    if folder.run.traffic.scenario == "server":
+        # MLCommons' script would also pass a first token that was reported without its id.
+        firsts = [(_ids(entry.get("token_data", "")), ids) for entry, ids in pairs]
+        false = [not first or first != ids[: len(first)] for first, ids in firsts]
+        found.append(
+            finding("first_token", "do not begin with the token that was timed as their first", false)
+        )
+    return found
+
+
+def _ids(data: str) -> list[int]:
+    return np.frombuffer(bytes.fromhex(data), "<i4").tolist()
+
+
 def on_speed(test: AuditName, folder: RunFolder, trial: RunFolder) -> list[Finding]:
-    """Return what the trial's timings say. This reads only logs and journals, so `verify` can repeat it."""
+    """Return what the trial's timings say."""
     return [_speed(test, folder, trial), *([_repeats(folder, trial)] if test == "TEST04" else [])]
 
 

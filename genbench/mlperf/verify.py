@@ -280,7 +280,7 @@ def _audits(folder: RunFolder) -> Iterator[str]:
         trial, stated = folder.part("audit", test), {finding.name: finding for finding in audit.findings}
         if "sound" in stated and not audit.passed:
             continue
-        for finding in findings.on_speed(test, folder, trial):
+        for finding in findings.on_logs(test, folder, trial):
             if finding.name not in stated or stated[finding.name].met != finding.met:
                 yield f"audit/{test}/audit.json misstates its logs. {finding.detail}"
         sources = (

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NoReturn
 
-from genbench.core import loadgen_log
+from genbench.core import limits, loadgen_log
 from genbench.core.errors import InputError
 from genbench.core.names import LOADGEN_SCENARIOS
 from genbench.core.result import Result
@@ -49,7 +49,15 @@ class Entry:
 
     @property
     def scenario(self) -> str:
-        return LOADGEN_SCENARIOS[self.result.scenario]
+        """Its name in the tree. Interactive is Server with tighter limits."""
+        traffic, tighter = self.folder.run.traffic, limits.parse(self.benchmark.rules.interactive)
+        if traffic.scenario == "server" and tighter and traffic.limits == tighter:
+            return "Interactive"
+        return LOADGEN_SCENARIOS[traffic.scenario]
+
+    @property
+    def logs_token_ids(self) -> bool:
+        return any(line.token_ids_sha256 for line in self.folder.lines())
 
     @property
     def model(self) -> str:
@@ -70,6 +78,8 @@ class Entry:
             yield "has no accuracy run, without which the submission checker stops"
         if run.inputs.official is None:
             yield f"ran on {run.inputs.name}, and even the open division demands MLPerf's own set"
+        if self.benchmark.eos_token_ids and not self.logs_token_ids:
+            yield "has no token ids in its logs, so MLPerf's evaluation script cannot score it"
         if run.scored and run.scoring.judges != "mlperf":
             yield "was scored by models with random weights, whose scores say nothing about quality"
 
@@ -115,11 +125,16 @@ def _faults(folder: RunFolder, result: Result, benchmark: Benchmark) -> Iterator
         yield f"it is too short: LoadGen was set to {min_s:g} s, and MLPerf asks for 600. {again}."
     if fault := loadgen_log.why_invalid(log):
         yield f"LoadGen calls it invalid: {fault}. {again}."
+    if benchmark.eos_token_ids and result.scenario not in benchmark.rules.scenarios:
+        yield f"MLPerf's {benchmark.name} has no {result.scenario}. Run it with --scenario offline or server."
+    in_tokens = benchmark.eos_token_ids or (benchmark.mean_clip_s and result.scenario == "offline")
+    if in_tokens and not (
+        log.get("result_tokens_per_second") or log.get("result_completed_tokens_per_second")
+    ):
+        yield f"MLPerf's figure for {benchmark.task} is tokens per second, and this system gave no token counts."
     for part in ("performance", "accuracy") if run.scored else ("performance",):
         for error in loadgen_log.errors(folder.logs(part)):
             yield f"LoadGen logged an error in the {part} run: {error}"
-    if benchmark.mean_clip_s and result.scenario == "offline" and not log.get("result_tokens_per_second"):
-        yield f"MLPerf's figure for {benchmark.task} is tokens per second, and this system gave no token counts."
     if not run.scored and not run.random_weights:
         yield f"it has no accuracy run. {again}, and without --mode performance."
     if run.scored and result.accuracy.samples is None:

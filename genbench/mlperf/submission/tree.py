@@ -24,7 +24,13 @@ from genbench.tasks import embedded
 log = logging.getLogger(__name__)
 
 VIEWABLE_BYTES = 4096  # of each end of an accuracy log
+TEST06_LABELS = {"first_token": "First token", "eos": "EOS", "length": "Sample length"}
 SOURCE_NOTE = "These results were made with genbench. The README.md beside each gives its command.\n"
+DIGEST_NOTE = (
+    "Each response is the whole output in host memory. The accuracy logs hold its SHA-256, which is computed "
+    "after the sample's clock has stopped. The outputs are in the run folder, where `genbench verify` checks "
+    "them against those digests."
+)
 
 
 @dataclass(frozen=True)
@@ -113,14 +119,13 @@ def _write(placed: Sequence[Placed], root: Path) -> None:
 
 
 def _caveats(placed: Sequence[Placed]) -> Iterator[str]:
-    paths = {one.path for one in placed}
     for one in placed:
         entry = one.entry
         if caveats := list(entry.caveats()):
             yield f"{entry.folder.path} {'. It '.join(caveats)}."
         needed = entry.benchmark.system_types.get(one.fields["system_type"], ())
-        wanted = [LOADGEN_SCENARIOS[scenario] for scenario in needed]
-        missing = [name for name in wanted if one.path.with_name(name) not in paths]
+        ran = {other.entry.result.scenario for other in placed if other.path.parent == one.path.parent}
+        missing = [LOADGEN_SCENARIOS[scenario] for scenario in needed if scenario not in ran]
         if entry.division == "closed" and missing:
             yield (
                 f"The closed division takes {entry.folder.path} only beside a run in {' and one in '.join(missing)}. "
@@ -162,7 +167,9 @@ def _copy_logs(logs: Path, place: Path) -> None:
 
 def _score_line(entry: Entry, scores: Mapping[str, float]) -> str:
     """Format the scores without rounding, so that a score at its limit stays on its side."""
-    return entry.benchmark.accuracy_line.format_map(with_wer(scores)) + "\n"
+    count = entry.result.accuracy.samples or 0
+    sums = {f"{name}_sum": score * count for name, score in scores.items()}
+    return entry.benchmark.accuracy_line.format_map(with_wer(scores) | sums | {"samples": count}) + "\n"
 
 
 def _accuracy(logs: Path, place: Path, scores: str) -> None:
@@ -185,6 +192,14 @@ def _videos(entry: Entry, place: Path) -> None:
 def _compliance(entry: Entry, audit: Audit, place: Path) -> None:
     logs = entry.folder.part("audit", audit.test).logs("performance")
     findings = {finding.name: finding for finding in audit.findings}
+    if audit.test == "TEST06":
+        lines = [
+            f"{label} check pass: {findings[name].met if name in findings else 'Skipped'}\n"
+            for name, label in TEST06_LABELS.items()
+        ]
+        _write_text(place / "verify_accuracy.txt", "".join([*lines, "TEST06 verification complete\n"]))
+        _accuracy(logs, place / "accuracy", "")
+        return
     _copy_logs(logs, place / "performance" / "run_1")
     _write_text(place / "verify_performance.txt", _outcome(findings["speed"].detail, findings["speed"].met))
     if audit.test == "TEST04":
@@ -236,8 +251,8 @@ def _readme(entry: Entry) -> str:
         _verbatim(result.reasons),
         "How the run differs from the reference implementation:",
         _verbatim(result.deviations or ["in no way"]),
-        "Each response is the whole output in host memory. The accuracy logs hold its SHA-256, which is computed "
-        "after the sample's clock has stopped. The outputs are in the run folder, where `genbench verify` checks "
-        "them against those digests.",
+        "The accuracy logs hold each reply's token ids as int32. Give evaluation.py `--dtype int32`."
+        if entry.logs_token_ids
+        else DIGEST_NOTE,
     ]
     return "\n\n".join(parts) + "\n"
