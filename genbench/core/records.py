@@ -130,6 +130,7 @@ class Needs(Record):
     vae_gb: float = 0  # to decode one sample in fp32, where that is more. The VAE may then be tiled
     max_batch_size: PositiveInt | None = None  # beyond which the fast engine gains little on an accelerator
     download_gb: float = 0
+    login: bool = False  # whether the weights are gated, so that the profile is run only when it is named
 
 
 class Rules(Record):

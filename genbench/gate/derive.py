@@ -245,9 +245,9 @@ def performance(folder: RunFolder) -> Performance:
     def per_second(amounts: list[Any]) -> float | None:
         return None if None in amounts or not amounts else rate * fmean(amounts)
 
-    logged_tokens = (
-        None if any(line.loop or line.failed for line in timed) else log.get("result_tokens_per_second")
-    )
+    official_server = (traffic.rules, traffic.scenario) == ("mlperf", "server")
+    tokens_key = "result_completed_tokens_per_second" if official_server else "result_tokens_per_second"
+    logged_tokens = None if any(line.loop or line.failed for line in timed) else log.get(tokens_key)
     stages = {
         stage: fmean(line.stages_s.get(stage, 0) for line in made) for stage in (made or timed)[0].stages_s
     }

@@ -17,6 +17,7 @@ from genbench.core import assets
 from genbench.core.errors import BrokenOutput
 from genbench.core.records import AssetRecord, Generation, Measurement, Sample, Scoring
 from genbench.metrics.base import MeanChecker, Outputs, Results, Shares, one_by_one, records
+from genbench.tasks.text import answer
 
 KINDS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 # Scripts that put no spaces between words are compared character by character, and so are emoji.
@@ -66,6 +67,7 @@ class RougeChecker(MeanChecker):
         if not reference:
             return {}
         split = _sentence_splitter(self.official)
+        reply = reply if self.official else answer(reply)
         reference, reply = ("\n".join(split(text.strip())) for text in (reference, reply))
         scores = _scorer(self.official).score(reference, reply)
         return {kind: 100.0 * scores[kind].fmeasure for kind in KINDS} | {"gen_len": len(reply)}
