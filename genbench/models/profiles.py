@@ -37,9 +37,11 @@ def benchmark(task: str) -> Profile | None:
 
 
 def default(task: str) -> Profile:
-    """Return `reference`, or the profile that the task itself declares where no family ships one."""
-    if shipped := names(task):
-        return load(task, "reference" if "reference" in shipped else "mini")
+    """Return `reference` if anyone can fetch it, else `mini`, else the profile that the task itself declares."""
+    if "reference" in (shipped := names(task)) and not (reference := load(task, "reference")).needs.login:
+        return reference
+    if shipped:
+        return load(task, "mini")
     return Profile.model_validate({"name": "default", "workload": task, **tasks.find(task).default_profile})
 
 

@@ -57,11 +57,11 @@ def choose_profile(task: str, options: Options, here: Machine, device: str) -> P
 
 def _automatic(task: str, here: Machine, device: str) -> tuple[Profile, str | None]:
     """Return the profile that `auto` means, and why, if there was a choice. It looks at the hardware alone."""
-    if "reference" not in profiles.names(task):
-        return profiles.default(task), None
+    if (usual := profiles.default(task)).name != "reference":
+        return usual, None
     card = next((card for card in here.accelerators if card.device == device), None)
     if card and "reference" in memory.fitting_profiles(task, here, device):
-        return profiles.load(task, "reference"), f"{card.name} can run it"
+        return usual, f"{card.name} can run it"
     if card:
         why = f"{card.name} ({card.memory_bytes / memory.GB:.0f} GB) and its host cannot hold reference"
     else:

@@ -52,7 +52,10 @@ class Engine:
             for request, output in zip(batch, outputs, strict=True):
                 yield request, Chunk(0)
                 if self.behaviour.fault != "unstreamed":
-                    yield request, Chunk(1, [7] if self.behaviour.fault == "false-first" else output.token_ids[:1])
+                    yield (
+                        request,
+                        Chunk(1, [7] if self.behaviour.fault == "false-first" else output.token_ids[:1]),
+                    )
             time.sleep(paced * self.behaviour.sleep_s)
             for request, output in zip(batch, outputs, strict=True):
                 yield request, Chunk(WORDS * (self.behaviour.fault != "unstreamed"))

@@ -11,6 +11,10 @@ from tests.tasks import sounds
 
 ROOT = Path(__file__).parents[2]
 REAL, DOUBLES, IMPOSTORS = "genbench", "tests.doubles", "tests.mlperf.doubles"
+LLAMA, TEXT = "tests.mlperf.llama", "text --profile reference --batch-size 64"
+SERVER = (
+    f"{TEXT} --scenario server --target-qps 22"  # at which one pass through the set takes just over 600 s
+)
 VIDEO = "video --profile reference --scorer official"
 
 # name -> the program, its arguments, and the seconds for which a double sleeps on each batch
@@ -23,6 +27,9 @@ RUNS = {
     "closed-image-single": (IMPOSTORS, "image --profile reference", 1),
     "closed-image-offline": (IMPOSTORS, "image --profile reference --scenario offline", 0.6),
     "closed-speech": (IMPOSTORS, "speech --profile reference", 6.8),
+    "closed-text-offline": (LLAMA, TEXT, 3.9),
+    "closed-text-server": (LLAMA, SERVER, 0.05),
+    "closed-text-interactive": (LLAMA, f"{SERVER} --limit ttft.p99=500ms --limit tpot.p99=30ms", 0.02),
 }
 
 
@@ -36,7 +43,7 @@ def write_inputs(folder):
     (folder / "clips" / "metadata.csv").write_text("\n".join(rows) + "\n")
 
 
-def make(folder, name, audit=True):
+def make(folder, name):
     program, arguments, sleep_s = RUNS[name]
     run = folder / name
 
@@ -49,13 +56,16 @@ def make(folder, name, audit=True):
     if not run.exists():
         words = [word.format(folder=folder) for word in arguments.split()]
         assert call(*words, "--rules", "mlperf", "--output", run) == 0, name
-    if audit and name.startswith("closed") and not (run / "audit").exists():
+    if name.startswith("closed") and not (run / "audit").exists():
         assert call("audit", run, *(["--test", "TEST01"] if "speech" in name else [])) == 0, name
     return run
 
 
-def make_all(folder, audit=True):
+def make_all(folder, text=False):
+    """Make the runs of text, or else all the others."""
     folder.mkdir(parents=True, exist_ok=True)
-    write_inputs(folder)
-    with ThreadPoolExecutor(len(RUNS)) as pool:
-        return dict(zip(RUNS, pool.map(lambda name: make(folder, name, audit), RUNS), strict=True))
+    if not text:
+        write_inputs(folder)
+    names = [name for name in RUNS if ("text" in name) == text]
+    with ThreadPoolExecutor(len(names)) as pool:
+        return dict(zip(names, pool.map(lambda name: make(folder, name), names), strict=True))

@@ -51,7 +51,7 @@ class Entry:
     def scenario(self) -> str:
         """Its name in the tree. Interactive is Server with tighter limits."""
         traffic, tighter = self.folder.run.traffic, limits.parse(self.benchmark.rules.interactive)
-        if traffic.scenario == "server" and tighter and traffic.limits == tighter:
+        if traffic.scenario == "server" and tighter and tighter.items() <= traffic.limits.items():
             return "Interactive"
         return LOADGEN_SCENARIOS[traffic.scenario]
 
