@@ -70,6 +70,7 @@ class Usage(Record):
     peak_device_bytes: int | None = None  # of the fullest accelerator
     energy: Energy | None = None
     telemetry: Telemetry | None = None
+    client_lag_s: float | None = None  # the p90 of how long an endpoint's client left a reply unread
 
 
 class Startup(Record):

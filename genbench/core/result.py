@@ -78,6 +78,7 @@ class Performance(Record):
     error_rate: float | None = None
     stages_s: dict[str, float] | None = None  # mean per sample
     stall_s: float | None = None
+    client_lag_s: float | None = None
     target_qps: float | None = None
     rate_is_upper_bound: bool | None = None  # in Server: whether a long run may fail to hold it
     loadgen_valid: bool | None = None  # LoadGen's own opinion, which knows nothing of the outputs

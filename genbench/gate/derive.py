@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from genbench import metrics
@@ -31,6 +31,10 @@ SAMPLES_NAMED = 5
 MAX_REMADE = 0.05  # of the timed outputs
 LONG_SERVER_RUN = 662  # queries, which is LoadGen's least
 OFFICIAL_DURATION_S = 600
+MAX_LAG_S, MAX_LAG_SHARE = (
+    0.01,
+    0.05,
+)  # a client's lag matters past both: the share is of a time that it measures
 NO_CONTENT = (
     "No real scoring model has compared what the outputs show. For a pass, run `genbench score RUN` with "
     "--alignment-model, or where the default scoring models can be downloaded."
@@ -273,6 +277,7 @@ def performance(folder: RunFolder) -> Performance:
         error_rate=(len(timed) - len(made)) / len(timed),
         stages_s=stages or None,
         stall_s=timing.stall_s,
+        client_lag_s=timing.usage.client_lag_s,
         target_qps=timing.target_qps,
         rate_is_upper_bound=upper_bound,
         loadgen_valid=log["result_validity"] == "VALID" if complete else None,
@@ -282,6 +287,14 @@ def performance(folder: RunFolder) -> Performance:
         gpus=gpu_summary(telemetry, None if resized else rate, clips) if telemetry else None,
     ).replace(**{f"{name}_s": stats.distribution(values) for name, values in times.items() if values})
     return figures.replace(limited=limits.figures(folder.run, timed, figures) or None)
+
+
+def _first_reply_s(timed: Sequence[Finished]) -> float:
+    """Return the median time from sending a request to the first part of its output."""
+    return median(
+        (line.chunks[0][0] if line.chunks else line.latency_s or 0) - line.stages_s.get("client_queue", 0)
+        for line in timed
+    )
 
 
 def _working_share(run: Run, timed: Sequence[Finished], duration_s: float | None) -> float | None:
@@ -417,6 +430,11 @@ def _warnings(
         )
     if performance.gpus:
         found += gpu_warnings(performance.gpus, _working_share(run, timed, performance.duration_s))
+    if (lag_s := performance.client_lag_s or 0) > MAX_LAG_S and lag_s > MAX_LAG_SHARE * _first_reply_s(timed):
+        found.append(
+            f"This client was the bottleneck: a tenth of the time, replies waited over {1000 * lag_s:.0f} ms to be "
+            "read, so the server is faster than these figures. Give genbench a free CPU core, or send less at once."
+        )
     if (performance.stall_s or 0) > 0.01 * (performance.duration_s or 0):
         found.append(
             f"The system waited {performance.stall_s:.3g} s for outputs to be saved, and its throughput is the "

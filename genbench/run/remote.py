@@ -53,7 +53,8 @@ def choose_profile(name: str, options: Options) -> Profile:
     if not auto:
         return profile
     candidates = [profiles.load(name, known) for known in profiles.names(name)]
-    if own := discovery.choose_profile(options.endpoint or "", candidates, options.model, is_copy):
+    general = next((one for one in candidates if one.name == TASKS[name].general_profile), None)
+    if own := discovery.choose_profile(options.endpoint or "", candidates, options.model, is_copy, general):
         log.info(
             "Profile %s, because the server runs %s.", own.name, options.model or discovery.model_of(own)
         )

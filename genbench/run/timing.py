@@ -12,6 +12,7 @@ from genbench.core.history import Finished, Timing
 from genbench.core.records import Sample
 from genbench.core.store import SIGNATURES, RunFolder, sign, write_whole
 from genbench.gate import derive, failures, speed
+from genbench.run import prefixes
 from genbench.run.driver import Driver, duration_in_words, windows_of
 from genbench.run.search import Found, holds, search
 from genbench.run.writer import TooManyBroken, Writer
@@ -61,6 +62,8 @@ def _was_remembered(folder: RunFolder, driver: Driver) -> bool:
         return False
     if derive.is_lost(folder) or not (times := derive.sample_times(folder)):
         return False
+    if "ttft" in driver.family.task.measures:  # a varied prompt's reply is of another length
+        return prefixes.were_cached(folder, driver)
     seconds, indices = min(speed.turns(times))
     batch = [folder.samples[index] for index in indices]
     speed_up = LARGE_BATCH_SPEED_UP if len(batch) >= LARGE_BATCH else speed.CACHE_SPEED_UP

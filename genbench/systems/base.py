@@ -57,7 +57,12 @@ def _settle(future: "Future[Output]", end: Output | BaseException) -> None:
         future.set_exception(end)
 
 
-def complete(system: System, requests: Sequence[Request], timeout_s: float) -> list[Output]:
+def complete(
+    system: System,
+    requests: Sequence[Request],
+    timeout_s: float,
+    chunk: Callable[[Chunk], None] = lambda chunk: None,
+) -> list[Output]:
     """Return the outputs of a few requests, which are made outside any scenario."""
     futures: list[Future[Output]] = [Future() for _ in requests]
     deadline = time.monotonic() + timeout_s
@@ -66,5 +71,7 @@ def complete(system: System, requests: Sequence[Request], timeout_s: float) -> l
         if time.monotonic() > deadline:
             raise stuck(timeout_s)
 
-    system.submit([Job(one, partial(_settle, end)) for one, end in zip(requests, futures, strict=True)])
+    system.submit(
+        [Job(one, partial(_settle, end), chunk) for one, end in zip(requests, futures, strict=True)]
+    )
     return threads.finish(futures, watch)

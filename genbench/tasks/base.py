@@ -37,6 +37,7 @@ class Task(ABC):
     default_profile: ClassVar[Mapping[str, Any]] = {}  # its fields, where no model family ships one
     # Fields of Generation for the user's own inputs, as a shipped profile's suit only its own set.
     own_inputs: ClassVar[Mapping[str, Any]] = {}
+    general_profile: ClassVar[str | None] = None  # a shipped one whose settings suit whatever a server runs
     default_scenario: ClassVar[Scenario] = "single-stream"
     requests_at_once: ClassVar[int] = 8  # to a server in Offline: enough for one node of eight accelerators
 

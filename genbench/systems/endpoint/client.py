@@ -4,6 +4,7 @@ aiohttp reads a streamed token in a third of httpx's time. It is imported on fir
 endpoint does not wait for it.
 """
 
+import copy
 import io
 import json
 import os
@@ -50,7 +51,11 @@ class Failure(Exception):
         return f"{sentences}\nThe server said: {self.said}" if self.said else sentences
 
 
-class Disconnected(Failure):
+class Unserved(Failure):
+    """The server refused the request or gave up on it, which a limit on the error rate may allow."""
+
+
+class Disconnected(Unserved):
     """No connection could be made, or it broke."""
 
 
@@ -143,12 +148,21 @@ class Client:
                 body = b"".join([piece async for piece in _pieces(response, SMALL_REPLY_BYTES)])
         kind = "a redirect, which is never followed" if 300 <= status < 400 else responses.get(status)
         text = f"answered {status} ({kind})" if kind else f"answered {status}"
-        raise Failure(text, status, self.quote(complaint(_decoded(body))))
+        raise Unserved(text, status, self.quote(complaint(_decoded(body))))
 
     async def request(self, method: str, path: str, limit: int = SMALL_REPLY_BYTES, **content: Any) -> Reply:
         """Return the whole of a successful reply of at most `limit` bytes, or raise Failure."""
         async with self.stream(method, path, limit, **content) as reply:
             return Reply(b"".join([piece async for piece in reply.pieces]), reply.headers)
+
+    async def probe(self, path: str) -> None:
+        """GET on a new connection, as a server may be closing the one on which it reported an error."""
+        fresh = copy.copy(self)
+        fresh._session = None
+        try:
+            await fresh.request("GET", path)
+        finally:
+            await fresh.close()
 
     def redact(self, text: str) -> str:
         return text.replace(self.key, MASK) if self.key else text

@@ -17,7 +17,7 @@ from genbench.core.records import Sample, Settings
 from genbench.models.base import Output
 from genbench.systems.base import Job
 from genbench.systems.endpoint import exchanges
-from genbench.systems.endpoint.client import Client, Failure, Reply
+from genbench.systems.endpoint.client import Client, Failure, Reply, Unserved
 from genbench.systems.endpoint.exchanges import ID_PATTERN, Exchange, Route, Tidying
 from genbench.systems.endpoint.workflow import Workflow
 from genbench.tasks import TASKS, embedded
@@ -213,11 +213,11 @@ class ComfyExchange(Exchange):
         """Return the one file of a job that really ran, or raise Failure."""
         if entry.status != "success":
             if not (error := events.get("execution_error")):
-                raise Failure("did not finish the workflow (it was interrupted)")
+                raise Unserved("did not finish the workflow (it was interrupted)")
             is_ours = any(node["class_type"] == error.node_type for node in self.workflow.graph.values())
             kind = re.search(r"[A-Za-z]*(Error|Exception)$", error.exception_type[-60:])
             why = f"{error.node_type if is_ours else 'a node'} raised {kind[0] if kind else 'an error'}"
-            raise Failure(
+            raise Unserved(
                 f"did not finish the workflow ({why})", said=self.client.quote(error.exception_message)
             )
         if cached := self.must_run.intersection(events.get("execution_cached", _Event()).nodes):

@@ -6,6 +6,7 @@ from typing import Any
 
 from genbench.core.errors import InputError
 from genbench.core.records import Settings
+from genbench.systems.endpoint import chat
 from genbench.systems.endpoint.exchanges import (
     WIRE_NAMES,
     FileExchange,
@@ -34,6 +35,8 @@ _TRTLLM_VIDEO = replace(
 # SGLang's noise would otherwise depend on its GPU; its cache and frame interpolation would change the output.
 _SGLANG = {"n": 1, "generator_device": "cpu", "enable_teacache": False}
 _NOT_OPENAIS = (*WIRE_NAMES.values(), "seed")  # for pixels it takes a size, and refuses a field that it lacks
+# Both take a repetition penalty from the model's generation_config.json, and apply it at temperature 0 too.
+_SALTED_TEXT = chat.route({"repetition_penalty": 1.0}, cache_field="cache_salt", tells_ids=True)
 
 
 def _whole_seconds(settings: Settings) -> dict[str, Any]:
@@ -54,7 +57,8 @@ def _base64_if_optional(settings: Settings) -> dict[str, Any]:
 DIALECTS: dict[str, dict[str, Route]] = {
     "genbench": {"video": _VIDEO, "image": _IMAGE, "speech": _SPEECH},
     "genbench-blocking": {"video": Route("videos/sync", FileExchange)},
-    "vllm": {"speech": _VLLM_SPEECH},
+    "vllm": {"speech": _VLLM_SPEECH, "text": _SALTED_TEXT},
+    "llamacpp": {"text": chat.route({"repeat_penalty": 1.0}, cache_field="cache_prompt")},
     "vllm-omni": {"video": _OMNI_VIDEO, "image": replace(_IMAGE, has_true_cfg=True)},
     "vllm-omni-blocking": {"video": replace(_OMNI_VIDEO, path="videos/sync", exchange=FileExchange)},
     "sglang": {
@@ -67,11 +71,13 @@ DIALECTS: dict[str, dict[str, Route]] = {
         ),
         "image": replace(_IMAGE, fixed=_IMAGE.fixed | _SGLANG | {"output_format": "png"}),
         "speech": _PLAIN_SPEECH,
+        "text": _SALTED_TEXT,
     },
     "trtllm": {
         "video": _TRTLLM_VIDEO,
         "image": replace(_IMAGE, fixed=_IMAGE.fixed | {"format": "png"}),
         "speech": _PLAIN_SPEECH,
+        "text": chat.route({"top_k": 1}),
     },
     "trtllm-blocking": {"video": replace(_TRTLLM_VIDEO, path="videos/generations", exchange=FileExchange)},
     "trtllm-legacy": {
@@ -80,6 +86,7 @@ DIALECTS: dict[str, dict[str, Route]] = {
     "generic": {
         "video": replace(_VIDEO, multipart=True, lacks=_UNCOMMON, takes_image=True),
         "image": replace(_IMAGE, lacks=_UNCOMMON),
+        "text": chat.route(),
     },
     "openai": {
         "video": replace(
@@ -87,6 +94,7 @@ DIALECTS: dict[str, dict[str, Route]] = {
         ),
         "image": replace(_IMAGE, fixed={"n": 1}, lacks=_NOT_OPENAIS, derived=_base64_if_optional),
         "speech": _PLAIN_SPEECH,
+        "text": chat.route(limit_name="max_completion_tokens", cache_field="prompt_cache_key"),
     },
     "openai-blocking": {
         "video": Route("videos/generations", FileExchange, lacks=_UNCOMMON, takes_image=True)
@@ -99,10 +107,11 @@ OWNERS = {
     "vllm": ("vllm", "vllm-omni"),
     "vllm-omni": ("vllm-omni", "vllm"),
     "sglang": ("sglang",),
+    "llamacpp": ("llamacpp",),
     "tensorrt_llm": ("trtllm",),
 }
 # Other servers copy the owners in OpenAI's list, so it is known by the names of its models.
-OPENAIS_MODELS = re.compile(r"((chat)?gpt-image|dall-e|sora)-")
+OPENAIS_MODELS = re.compile(r"((chat)?gpt-image|dall-e|sora)-|gpt-\d|o\d\b")
 TRUE_CFG_MODELS = re.compile(r"qwen.?image", re.I)  # by the name of the model or of its pipeline
 
 

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from genbench.core import threads
 from genbench.core.errors import InputError
 from genbench.core.records import Profile, Sample, Settings
+from genbench.models.profiles import OF_ITS_MODEL
 from genbench.systems.endpoint import comfyui, dialects, exchanges
 from genbench.systems.endpoint.client import KEY_VARIABLE, Client, Disconnected, Failure
 from genbench.systems.endpoint.exchanges import Route
@@ -20,6 +21,8 @@ T = TypeVar("T")
 
 ANSWER_S = 20
 MODELS_SHOWN = 5
+# What follows a model's name in that of its GGUF file or repository, as in -Q4_K_M.gguf or -GGUF:Q8_0.
+GGUF = re.compile(r"(-GGUF(:\w+)?|([-._](UD-)?(I?Q\d\w*|B?FP?16|F32|MXFP4))?(-\d+-of-\d+)?\.gguf)$", re.I)
 # What SGLang's and genbench's model lists say of how the model runs.
 DESCRIPTIVE = (
     *("model", "lora", "num_gpus", "dit_precision", "vae_precision", "pipeline_name"),
@@ -43,7 +46,7 @@ class Card(BaseModel, extra="allow"):
 
 
 class _Models(BaseModel):
-    data: list[Card]
+    data: list[Card] | None  # Ollama's is null until it has a model
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,8 @@ def refusal(client: Client, failure: Failure) -> str:
         text = f"The server at {client.base} {state}, and {failure}. Set {KEY_VARIABLE} to its key."
     elif isinstance(failure, Disconnected):
         text = f"Cannot reach {client.base}: it {failure}. Check the address, and that the server is running."
+    elif failure.status == 503:
+        text = f"{client.base} {failure}, so it may still be loading its model. Try again when it is ready."
     else:
         text = f"{client.base} {failure}. Check that it has finished loading, and is an OpenAI-style server or ComfyUI."
     return failure.explained(text)
@@ -104,19 +109,23 @@ def refusal(client: Client, failure: Failure) -> str:
 
 async def _cards(client: Client) -> list[Card]:
     try:
-        return (await client.request("GET", "models")).parse(_Models).data
+        cards = (await client.request("GET", "models")).parse(_Models).data or []
     except Failure as failure:
         if failure.status in (404, 405):  # early SGLang diffusion servers
             return []
         raise
+    if len(cards) == 1:  # of several quantisations, the user has to name one
+        cards[0].root = cards[0].root or GGUF.sub("", cards[0].id)
+    return cards
 
 
 def choose_profile(
-    address: str, candidates: list[Profile], model: str | None, is_copy: bool
+    address: str, candidates: list[Profile], model: str | None, is_copy: bool, general: Profile | None = None
 ) -> Profile | None:
     """Return the profile whose model the server lists or runs as `model`, or None if `model` is no profile's.
 
-    A copy's name may go on after its original's, as in whisper-small-FP8.
+    A copy's name may go on after its original's, as in whisper-small-FP8. The `general` profile suits any other
+    model, so a server that lists only one needs no `model`.
     """
     client = Client(address)
     listed = _asking(client, _cards)
@@ -126,6 +135,9 @@ def choose_profile(
             model_of(profile)
         ):
             return profile
+    if general and not is_copy and (model or len(listed) == 1):
+        name = model or client.quote(listed[0].id)
+        return general.replace(**OF_ITS_MODEL, model=name, description=f"{name} on {general.inputs}")
     if model:
         originals = [one for one in candidates if is_copy and _short(model).startswith(_short(model_of(one)))]
         return max(originals, key=lambda one: len(_short(model_of(one))), default=None)
@@ -165,7 +177,7 @@ async def _examine(client: Client, settings: Settings) -> Server:
             "For a quantised copy under another name, add --declare model."
         )
     dialect = settings.dialect or dialects.recognise(card.owned_by if card else None, model, task)
-    route = named or dialects.route(dialect, task)
+    route = (named or dialects.route(dialect, task)).suited(settings)
     try:
         await client.request("POST", route.path, json={})  # a server that has the route refuses the body
     except Failure as failure:
@@ -195,7 +207,13 @@ def _check_settings(client: Client, theirs: dict[str, Any], ours: dict[str, Any]
 
 def check_sendable(settings: Settings, server: Server, samples: Sequence[Sample]) -> None:
     """Raise InputError for an input or a setting that would not reach the model."""
-    exchanges.refuse_others(settings, [*exchanges.WIRE_NAMES, "set"])
+    exchanges.refuse_others(settings, [*exchanges.WIRE_NAMES, "set", "template"])
+    if settings.generation.template == "none" and any(
+        one.inputs.keys() & {"messages", "tools"} for one in samples
+    ):
+        raise InputError(
+            "A chat cannot be sent as a plain prompt. Leave out --template none, or give plain prompts."
+        )
     if not server.route.takes_image and any("image" in one.media for one in samples):
         raise InputError(
             f"The {server.dialect} dialect has no field for an input image. Leave the images out, "

@@ -24,7 +24,7 @@ from genbench.core.errors import InputError, RunError
 from genbench.core.records import Sample, Settings
 from genbench.models.base import Output
 from genbench.systems.base import Job
-from genbench.systems.endpoint.client import SMALL_REPLY_BYTES, Client, Failure, Reply, complaint
+from genbench.systems.endpoint.client import SMALL_REPLY_BYTES, Client, Failure, Reply, Unserved, complaint
 from genbench.tasks.audio import SAMPLE_RATE_HZ
 
 T = TypeVar("T")
@@ -85,6 +85,10 @@ class Route:
         lambda settings: {}
     )  # fields that follow from the settings
     has_true_cfg: bool = False  # whether it takes some models' guidance only as true_cfg_scale
+
+    def suited(self, settings: Settings) -> "Route":
+        """Return the route as it is for a run with these settings."""
+        return self
 
     def wanted(self, settings: Settings, sample: Sample | None = None) -> dict[str, Any]:
         """Return all that decides an output besides the model and the input, under the servers' names."""
@@ -194,7 +198,7 @@ class JobExchange(Exchange):
 
     def _completed(self, reply: Reply) -> _Job | None:
         if (job := reply.parse(_Job)).status in ENDED_BADLY:
-            raise Failure(f"ended the job as {job.status}", said=self.client.quote(complaint(job.error)))
+            raise Unserved(f"ended the job as {job.status}", said=self.client.quote(complaint(job.error)))
         return job if job.status == "completed" else None
 
 

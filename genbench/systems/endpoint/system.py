@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from array import array
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -10,13 +11,13 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from genbench.core import threads
+from genbench.core import stats, threads
 from genbench.core.errors import RunError
 from genbench.core.history import Startup, Usage
 from genbench.models.base import Family, Output, Request
 from genbench.systems.base import Job
 from genbench.systems.endpoint import discovery
-from genbench.systems.endpoint.client import Disconnected, Failure, Reply
+from genbench.systems.endpoint.client import Disconnected, Failure, Reply, Unserved
 from genbench.systems.endpoint.exchanges import Tidying
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 MIN_TIMEOUT_S = 300
 TIMEOUT_WARM_UPS = 5
 TIDY_S = 2
+TICK_S = 0.01
 
 
 class EndpointSystem:
@@ -39,6 +41,7 @@ class EndpointSystem:
         self._tidying: set[asyncio.Task[None]] = set()
         self._warm_up_s: float | None = None
         self._last_said = ""
+        self._lags_s = array("f")
 
     def start(self) -> Startup:
         server = discovery.reach(self.settings)
@@ -53,11 +56,12 @@ class EndpointSystem:
         self._loop.call_soon_threadsafe(self._begin, list(jobs), time.perf_counter())
 
     def begin_timing(self) -> None:
-        pass
+        self._lags_s = array("f")
 
     def end_timing(self) -> Usage:
-        """Return nothing, as this machine's memory and energy are not the server's."""
-        return Usage()
+        """Return only this client's lag, as its memory and energy are not the server's."""
+        lags_s = self._lags_s.tolist()
+        return Usage(client_lag_s=stats.statistic(lags_s, "p90") if lags_s else None)
 
     def close(self) -> None:
         if thread := self._thread:
@@ -70,7 +74,12 @@ class EndpointSystem:
             runner.run(self._until_closed())
 
     async def _until_closed(self) -> None:
-        await self._closing.wait()
+        due = time.perf_counter()
+        while not self._closing.is_set():
+            # A timer waits as long for its turn as a reply does. Every tick that a stall hides is counted.
+            await asyncio.sleep(max(0, (due := due + TICK_S) - time.perf_counter()))
+            if self._samples:
+                self._lags_s.append(max(0, time.perf_counter() - due))
         for task in self._samples:
             task.cancel()
         await asyncio.gather(*self._samples, return_exceptions=True)
@@ -116,13 +125,13 @@ class EndpointSystem:
                 output = await self._exchange.make(job, tidying)
         except TimeoutError:
             late = f"did not finish it in {timeout_s:g} s (--request-timeout)"
-            return Output(None, f"failed: the server {late}")
+            return Output(None, f"failed: the server {late}", failed=True)
         except Failure as failure:
             await self._check_server(failure)
             if failure.said not in ("", self._last_said):
                 self._last_said = failure.said
                 log.warning("%s", failure.explained(f"The server {failure}."))
-            return Output(None, f"failed: the server {failure}")
+            return Output(None, f"failed: the server {failure}", failed=isinstance(failure, Unserved))
         took, claimed = time.perf_counter() - sent, output.stages_s
         if timeout_s is None:
             self._warm_up_s = max(took, self._warm_up_s or 0)
@@ -145,7 +154,7 @@ class EndpointSystem:
         if isinstance(failure, Disconnected) or (failure.status or 0) >= 500:  # it may be shutting down
             try:
                 async with asyncio.timeout(discovery.ANSWER_S):
-                    await self._client.request("GET", "models")
+                    await self._client.probe("models")
             except (Disconnected, TimeoutError):
                 gone = f"The server at {self._client.base} has gone: it {failure}. Start it again."
                 raise RunError(failure.explained(gone)) from None
