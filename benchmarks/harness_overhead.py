@@ -33,7 +33,7 @@ from genbench.hardware import machine
 from genbench.models import user
 from genbench.models.diffusion.family import Diffusion
 from genbench.run import driver, plan
-from genbench.run.loadgen import Completed, Sink
+from genbench.run.exchange import Completed, Sink
 from genbench.run.writer import Writer
 
 SAMPLES = 2

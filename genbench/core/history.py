@@ -21,7 +21,8 @@ class Finished(Record):
     timing: int | None = None  # the number of the timing that it belongs to; None: untimed
     varied: bool = False  # the system had seen the input, so this is the output of a varied one
     query: int | None = None
-    issued_s: float | None = None  # since the first query
+    issued_s: float | None = None  # when it was due, since the first query. Its latency counts from then
+    late_s: float | None = None  # how long after that genbench issued it, where LoadGen did not
     latency_s: float | None = None
     chunks: list[tuple[float, float]] = []  # of a streamed output: the seconds since its issue, and its size
     file: str | None = Field(default=None, pattern=r"^\d+\.[a-z0-9]+$")  # in outputs/; None: it was not kept
@@ -116,7 +117,7 @@ class Timing(Record):
     usage: Usage = Usage()
     expected: int | None = None  # how many samples it set out to time
     samples: int | None = None
-    loadgen_sha256: str | None = None  # of LoadGen's detail log; set when the timing is complete
+    loadgen_sha256: str | None = None  # of derive.timing_log; set when the timing is complete
     summary_sha256: str | None = None
 
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Scenario = Literal["single-stream", "offline", "server", "multi-stream"]
+Scenario = Literal["single-stream", "offline", "server", "multi-stream", "concurrency", "replay"]
 Mode = Literal["both", "performance", "accuracy"]
 Dtype = Literal["fp32", "bf16", "fp16", "fp8"]
 Offload = Literal["none", "model", "layers"]

@@ -11,12 +11,12 @@ import re
 from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from annotated_types import Ge, Gt, Le
 
 from genbench.core import limits
-from genbench.core.names import BUILT_IN_ENGINES, LOADGEN_SCENARIOS, Dtype, Mode, Scenario
+from genbench.core.names import BUILT_IN_ENGINES, Dtype, Mode, Scenario
 from genbench.core.quantities import items, pairs, seconds, share, size, tolerances
 
 Count = Annotated[int, Gt(0)]
@@ -48,10 +48,10 @@ def option(
 
 
 def _scenario(text: object) -> Scenario:
-    for name, official in LOADGEN_SCENARIOS.items():
-        if re.sub("[-_ ]", "", str(text)).lower() == official.lower():
+    for name in get_args(Scenario):
+        if re.sub("[-_ ]", "", str(text)).lower() == name.replace("-", ""):
             return name
-    raise ValueError(f"is not a scenario. Use one of {', '.join(LOADGEN_SCENARIOS)}")
+    raise ValueError(f"is not a scenario. Use one of {', '.join(get_args(Scenario))}")
 
 
 def _engine(text: object) -> object:
@@ -210,7 +210,7 @@ class SystemOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class TrafficOptions:
-    """How LoadGen issues the samples."""
+    """How the samples are issued."""
 
     mode: Mode = option("both", "Time, score, or both.")
     rules: Literal["genbench", "mlperf"] = option(
@@ -220,6 +220,9 @@ class TrafficOptions:
         None, "Server: queries per second. Default: search for the highest rate that holds the bound."
     )
     samples_per_query: Count = option(8, "MultiStream: samples in each query.")
+    concurrency: Annotated[int, Gt(0), Le(4096)] | None = option(
+        None, "Keep this many requests in flight.", parse=str
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -271,6 +274,16 @@ class Options(ScoringOptions, TrafficOptions, SystemOptions, GenerationOptions):
         "single-stream, offline, server or multi-stream. Default: single-stream; for speech, offline.",
         commands="run estimate",
         parse=_scenario,
+    )
+    traffic: str | None = option(
+        None,
+        "Replay a log of requests at its own times: a CSV, JSON Lines, Parquet or spreadsheet file, or example.",
+    )
+    busiest: Positive | None = option(
+        None, "Replay only the stretch of this length with the most requests, such as 10m.", parse=seconds
+    )
+    rate_scale: Annotated[float, Ge(1e-3), Le(1e6)] | None = option(
+        None, "Replay at this many times the logged rate."
     )
     profile: str = option(
         "auto",

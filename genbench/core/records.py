@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from genbench.core.limits import SERVER_LIMIT, Limits, parse
-from genbench.core.names import BUILT_IN_ENGINES, Dtype, Offload, Scenario
+from genbench.core.names import BUILT_IN_ENGINES, LOADGEN_SCENARIOS, Dtype, Offload, Scenario
 from genbench.core.options import GenerationOptions, ScoringOptions, SystemOptions, TrafficOptions
 
 FORMAT_VERSION = 3
@@ -254,11 +254,55 @@ class Settings(Record, SystemOptions):  # type: ignore[misc]
         return (2, self.ranks // 2) if by_guidance else (1, self.ranks)
 
 
+class SizeMatch(Record):
+    """One size of a log's requests, such as audio_seconds, against that of the samples which stand for them."""
+
+    logged: float  # the mean
+    replayed: float | None = None  # None: the task's samples have no such size
+    gap: float | None = None  # the mean difference between a request and its sample, as a share of `logged`
+
+
+class Replay(Record):
+    """The stretch of a request log that a run replays."""
+
+    name: str
+    start: str | None  # when the stretch began, if the log has dates
+    span_s: float  # at the replay's rate
+    rate_scale: float
+    requests: int
+    sha256: str  # of the arrivals
+    sizes: dict[str, SizeMatch] = {}
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.requests:,} requests in {self.span_s:,.0f} s, {self.sha256[:6]})"
+
+
+class Arrival(Record):
+    """One request of a replay."""
+
+    due_s: float
+    sample: int  # its index
+    inputs: dict[str, Any] = {}  # those that replace the sample's own, to give it the logged size
+
+
 class Traffic(Record, TrafficOptions):  # type: ignore[misc]
-    """How LoadGen issues the samples."""
+    """How the samples are issued."""
 
     scenario: Scenario
     limits: dict[str, NonNegativeFloat] = {}  # see core/limits.py
+    replay: Replay | None = None
+    arrivals: list[Arrival] = []  # of the replay
+
+    @property
+    def by_loadgen(self) -> bool:
+        """Whether it is one of MLPerf's scenarios. genbench issues the requests of the others itself."""
+        return self.scenario in LOADGEN_SCENARIOS
+
+    @property
+    def replayed(self) -> str | None:
+        """What two runs have in common if they replay the same requests at the same times."""
+        return self.replay.label if self.replay else None
 
     @property
     def latency_bound_s(self) -> float | None:
@@ -310,7 +354,7 @@ class SampleTimes(Record):
     """What each timed sample cost, for comparing the speed of two runs."""
 
     scenario: Scenario
-    load: dict[str, float | None]  # the scenario's settings that must be equal for two figures to compare
+    load: dict[str, float | str | None]  # the settings that must be equal for two figures to compare
     indices: list[int]  # in the order of the timed phase
     seconds: list[float]  # each one's latency; in Offline, the time since the one before finished
     work: list[float]  # in the task's unit of work, else 1
@@ -419,9 +463,15 @@ class Run(Record):
         """The named baseline and the shipped one, as far as the run has them."""
         return [one for one in (self.baseline, self.shipped_baseline) if one]
 
+    def resized_samples(self) -> list[Sample]:
+        """Return the samples to which a replay gives other sizes, once for each such request."""
+        own = {sample.index: sample for sample in self.samples}
+        return [own[one.sample].with_inputs(**one.inputs) for one in self.traffic.arrivals if one.inputs]
+
     def flat_settings(self) -> dict[str, Any]:
         """Return the settings of the model and of the scenario, by name."""
-        settings, traffic = self.settings.model_dump(), self.traffic.model_dump()
+        settings, traffic = self.settings.model_dump(), self.traffic.model_dump(exclude={"arrivals"})
+        traffic["replay"] = self.traffic.replayed
         return settings.pop("generation") | traffic.pop("limits") | settings | traffic
 
     def with_stage(self, **fields: Any) -> "Run":

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from genbench.core.history import Energy, Work
 from genbench.core.names import Mode, Scenario
-from genbench.core.records import FORMAT_VERSION, Record
+from genbench.core.records import FORMAT_VERSION, Record, Replay
 from genbench.core.telemetry import GpuSummary
 
 Verdict = Literal["pass", "ungated", "fail", "incomplete"]
@@ -80,6 +80,9 @@ class Performance(Record):
     stall_s: float | None = None
     client_lag_s: float | None = None
     target_qps: float | None = None
+    concurrency: int | None = None
+    replay: Replay | None = None
+    lateness_s: Latency | None = None  # with which genbench issued the requests, where LoadGen did not
     rate_is_upper_bound: bool | None = None  # in Server: whether a long run may fail to hold it
     loadgen_valid: bool | None = None  # LoadGen's own opinion, which knows nothing of the outputs
     energy: Energy | None = None

@@ -295,6 +295,7 @@ def sign(line: Finished) -> str:
     names = ("index", "query", "issued_s", "latency_s", "tokens", "raw_sha256", "problem")
     fields = [getattr(line, name) for name in names]
     fields += filter(None, [line.loop, line.chunks, line.counts, line.produced, line.times_s, line.failed])
+    fields += filter(None, [line.late_s])
     return hashlib.sha256(json.dumps(fields).encode()).hexdigest()
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
@@ -21,9 +22,9 @@ from genbench.core.result import (
     Setup,
     Verdict,
 )
-from genbench.core.store import RunFolder
+from genbench.core.store import SIGNATURES, RunFolder
 from genbench.core.telemetry import gpu_summary, gpu_warnings
-from genbench.gate import changes, checks, failures, limits, quality, speed
+from genbench.gate import changes, checks, failures, limits, quality, replay, speed
 from genbench.gate.scores import ScoreTable
 from genbench.tasks import TASKS
 
@@ -46,10 +47,15 @@ def timed_lines(folder: RunFolder, history: History) -> list[Finished]:
     return [line for line in folder.lines() if line.timing == len(history.timings) - 1]
 
 
+def timing_log(folder: RunFolder) -> Path:
+    """Return the file that is whole only once a timing has ended: LoadGen's log, or else the lines' digests."""
+    return folder.logs("performance") / (loadgen_log.DETAIL if folder.run.traffic.by_loadgen else SIGNATURES)
+
+
 def timing_is_complete(folder: RunFolder, history: History) -> bool:
     if not history.timings or history.timings[-1].samples != len(timed_lines(folder, history)):
         return False
-    log = folder.logs("performance") / loadgen_log.DETAIL
+    log = timing_log(folder)
     return log.is_file() and digest(log) == history.timings[-1].loadgen_sha256
 
 
@@ -160,6 +166,7 @@ def result(folder: RunFolder) -> Result:
         reasons=_reasons(verdict, all_checks, run, history, scores),
         checks=all_checks,
         warnings=_warnings(run, history, timed, kept, figures, all_checks)
+        + list(replay.warnings(timed, figures, timing_is_complete(folder, history)))
         + _transcript_warnings(looped, cut_off)
         + [f"Left out of the scores, since every try failed: {_named(unanswered)}."] * bool(unanswered)
         + list(limits.too_few(run, timed, all_checks))
@@ -192,6 +199,8 @@ def journal_figures(run: Run, timed: Sequence[Finished]) -> tuple[float, Latency
     busy_s = (
         sum(values) if closed_loop else max((line.issued_s or 0) + (line.latency_s or 0) for line in timed)
     )
+    if run.traffic.concurrency:  # Little's law, as that many were in flight all the while
+        busy_s = sum(line.latency_s or 0 for line in timed) / run.traffic.concurrency
     latency = stats.distribution(values).replace(
         p90_early_stopping=stats.early_stopping(values) if scenario == "single-stream" else None,
         p99_early_stopping=stats.early_stopping(values, 0.99) if scenario == "multi-stream" else None,
@@ -233,9 +242,9 @@ def performance(folder: RunFolder) -> Performance:
     if not (timed := timed_lines(folder, history := folder.history())):
         return Performance()
     timing, complete = history.timings[-1], timing_is_complete(folder, history)
-    log = loadgen_log.read(folder.logs("performance")) if complete else {}
+    log = loadgen_log.read(folder.logs("performance")) if complete and folder.run.traffic.by_loadgen else {}
     made, limited = [line for line in timed if not line.failed], limits.figures(folder.run, timed)
-    logged = complete and len(made) == len(timed)  # LoadGen takes a failure for an answer
+    logged = log and len(made) == len(timed)  # LoadGen takes a failure for an answer
     rate, latency = _loadgen_figures(folder.run, log) if logged else journal_figures(folder.run, timed)
     rate = rate or journal_figures(folder.run, timed)[0]  # LoadGen's Server rate leaves out the first query
     traffic, upper_bound = folder.run.traffic, None
@@ -257,10 +266,13 @@ def performance(folder: RunFolder) -> Performance:
     }
     energy, telemetry = timing.usage.energy, timing.usage.telemetry
     samples = [folder.samples[line.index] for line in made]
-    resized = any(one.inputs.keys() & {"width", "height"} for one in samples)
+    resized = any(one.inputs.keys() & {"width", "height"} for one in (*samples, *traffic.arrivals))
     clips = any(one.seconds for one in samples)
     task = TASKS[folder.run.settings.workload]
     times = {name: limits.times(folder.run, failures.as_slowest(timed), name) for name in task.measures}
+    late = [line.late_s for line in timed if line.late_s is not None]
+    # The energy also covers the requests that only keep up a concurrency.
+    metered = rate * energy.seconds if energy and traffic.concurrency else len(made)
     figures = Performance(
         samples=len(timed),
         duration_s=max((line.issued_s or 0) + (line.latency_s or 0) for line in timed),
@@ -279,10 +291,13 @@ def performance(folder: RunFolder) -> Performance:
         stall_s=timing.stall_s,
         client_lag_s=timing.usage.client_lag_s,
         target_qps=timing.target_qps,
+        concurrency=traffic.concurrency,
+        replay=replay.summary(folder.run, timed),
+        lateness_s=stats.distribution(late) if late else None,
         rate_is_upper_bound=upper_bound,
-        loadgen_valid=log["result_validity"] == "VALID" if complete else None,
+        loadgen_valid=log["result_validity"] == "VALID" if log else None,
         energy=energy,
-        joules_per_sample=energy.joules / len(made) if energy and made else None,
+        joules_per_sample=energy.joules / metered if energy and metered else None,
         mean_watts=energy.joules / energy.seconds if energy else None,
         gpus=gpu_summary(telemetry, None if resized else rate, clips) if telemetry else None,
     ).replace(**{f"{name}_s": stats.distribution(values) for name, values in times.items() if values})
@@ -299,9 +314,9 @@ def _first_reply_s(timed: Sequence[Finished]) -> float:
 
 def _working_share(run: Run, timed: Sequence[Finished], duration_s: float | None) -> float | None:
     """Return the share of the timed phase in which the system had work. In Server, the offered load decides that."""
-    if run.traffic.scenario == "server" or not duration_s:
+    if run.traffic.scenario in ("server", "replay") or not duration_s:
         return None
-    return 1.0 if run.traffic.scenario == "offline" else sum(query_latencies(timed)) / duration_s
+    return sum(query_latencies(timed)) / duration_s if run.traffic.closed_loop else 1.0
 
 
 def sample_times(folder: RunFolder) -> SampleTimes | None:
@@ -423,7 +438,7 @@ def _warnings(
         )
     if performance.rate_is_upper_bound and not run.traffic.target_qps:
         found.append("This rate is an upper bound: the search could not show that a long run holds it.")
-    if any(line.varied for line in timed):
+    if timed and all(line.varied for line in timed):
         found.append(
             "The system had already seen the inputs, so they were timed with small changes. "
             "The outputs that were kept are those of the true inputs."

@@ -78,7 +78,7 @@ def throughput(task: type[Task]) -> Figure:
 
 def figure(task: type[Task], scenario: Scenario, official: bool = False) -> Figure:
     """Return the figure that ranks a scenario. Of latencies, the `official` results list only a percentile."""
-    if scenario in ("offline", "server"):
+    if scenario in ("offline", "server", "concurrency"):
         return throughput(task)
     if not official:
         return Figure("mean_latency_s", "Mean latency", "s")
@@ -86,7 +86,7 @@ def figure(task: type[Task], scenario: Scenario, official: bool = False) -> Figu
     return Figure(f"p{percentile}_latency_s", f"p{percentile} latency", "s", percentile)
 
 
-def load_of(traffic: Traffic) -> dict[str, float | None]:
+def load_of(traffic: Traffic) -> dict[str, float | str | None]:
     """Return the scenario's settings that change what its figure means."""
     if traffic.scenario == "multi-stream":
         return {"--samples-per-query": traffic.samples_per_query}
@@ -94,7 +94,8 @@ def load_of(traffic: Traffic) -> dict[str, float | None]:
         held = {} if traffic.target_qps else dict(traffic.limits)  # they decide the rate that is searched for
         load = {"--target-qps": traffic.target_qps, "--latency-bound": held.pop(SERVER_LIMIT, None)}
         return load | {f"--limit {name}": bound for name, bound in held.items()}
-    return {}
+    own = {"--concurrency": traffic.concurrency, "--traffic": traffic.replayed}
+    return {flag: value for flag, value in own.items() if value}
 
 
 def sample_times(run: Run, timed: Sequence[Finished], figures: Performance) -> SampleTimes:
@@ -121,15 +122,15 @@ def sample_times(run: Run, timed: Sequence[Finished], figures: Performance) -> S
         indices=[line.index for line in timed],
         seconds=seconds,
         work=[line.produced or sizes[line.index] for line in timed],
-        together=together.get(scenario, 1),
+        together=together.get(scenario, run.traffic.concurrency or 1),
         searched_qps=None if run.traffic.target_qps else figures.target_qps,
         stages_s=figures.stages_s or {},
     )
 
 
 def interval(figure: Figure, timed: Timed, times: SampleTimes | None) -> Interval | None:
-    """Return the 95% interval of a run's figure. Too few samples give none, nor does the rate offered in Server."""
-    if not (value := figure.of(timed)) or not times or times.scenario == "server":
+    """Return the 95% interval of a run's figure. Too few samples give none, nor do requests that queue at random."""
+    if not (value := figure.of(timed)) or not times or times.scenario in ("server", "replay"):
         return None
     if figure.percentile:
         return _around(value, _tail_reach(value, times.seconds[:: times.together]))
@@ -214,7 +215,7 @@ def _time_ratio(ours: SampleTimes, theirs: SampleTimes) -> tuple[float, float]:
     """Return the ratio of two timings for the same work, and its reach. Equal samples are paired."""
     if ours.searched_qps and theirs.searched_qps:
         return theirs.searched_qps / ours.searched_qps, SEARCH_ERROR
-    if ours.scenario in ("single-stream", "server"):  # each latency is one sample's own
+    if ours.scenario in ("single-stream", "server", "replay"):  # each latency is one sample's own
         mine, other = _by_sample(ours), _by_sample(theirs)
         if len(shared := [index for index in mine if index in other]) >= len(mine) / 2:
             sizes = dict(zip(ours.indices, ours.work, strict=True))

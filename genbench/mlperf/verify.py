@@ -169,8 +169,10 @@ def _timings(folder: RunFolder) -> Iterator[str]:
             yield f"The timed line of sample {line.index} in samples.jsonl, latency {line.latency_s} s, was edited."
     if len(timed) != len(signatures):
         yield f"samples.jsonl has {len(timed)} timed lines, and the run timed {len(signatures)} samples."
-    if digest(logs / loadgen_log.DETAIL) != history.timings[-1].loadgen_sha256:
-        yield f"loadgen/performance/{loadgen_log.DETAIL} is not the log that the run wrote."
+    if digest(path := derive.timing_log(folder)) != history.timings[-1].loadgen_sha256:
+        yield f"loadgen/performance/{path.name} is not the log that the run wrote."
+    if not folder.run.traffic.by_loadgen:
+        return
     if history.timings[-1].summary_sha256 not in (None, digest(logs / loadgen_log.SUMMARY)):
         yield f"loadgen/performance/{loadgen_log.SUMMARY} is not the summary that the run wrote."
     log = loadgen_log.read(logs)
@@ -211,6 +213,7 @@ def _responses(folder: RunFolder) -> Iterator[str]:
     loads = sum(attempt.startup is not None for attempt in folder.history().attempts)
     if (
         not lines
+        or folder.run.traffic.concurrency  # LoadGen has no part in such a run
         or loads != 1
         or derive.is_lost(folder)
         or not derive.outputs_are_made(folder, folder.history())

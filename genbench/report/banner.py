@@ -8,7 +8,8 @@ from genbench.core import limits
 from genbench.core.records import Run
 from genbench.gate import checks as gate
 from genbench.gate import quality
-from genbench.report import equipment
+from genbench.gate.replay import unlike
+from genbench.report import equipment, numbers
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,13 @@ def _lines(run: Run, path: Path) -> Iterator[tuple[str, object]]:
     yield "Samples", f"{timing}, {len(scored)} scored, from {run.inputs.name}"
     if traffic.limits:
         yield "Limits", limits.in_words(traffic.limits)
+    if replay := traffic.replay:
+        yield "Traffic", numbers.stretch(replay)
+        yield from (("Note", text) for text in unlike(replay))
+    elif traffic.concurrency:
+        at_once = run.settings.batch_size * run.settings.workers
+        queued = f", of which the engine takes {at_once} at once (--batch-size, --workers)"
+        yield "Traffic", f"{traffic.concurrency} in flight{queued * (at_once < traffic.concurrency)}"
     yield "Folder", path
     if run.origin:
         yield "Baseline", run.origin.folder

@@ -3,12 +3,15 @@
 import math
 
 from genbench import metrics
+from genbench.core.records import Replay
 
 SCENARIOS = {
     "single-stream": "one request at a time",
     "offline": "the whole job at once",
     "server": "random arrivals under a latency bound",
     "multi-stream": "one group of requests at a time",
+    "concurrency": "a fixed number of requests in flight",
+    "replay": "the arrivals of a request log",
 }
 
 
@@ -28,6 +31,13 @@ def roughly(value: float) -> str:
 
 def seconds(value: float | None) -> str:
     return "n/a" if value is None else f"{figure(value)} s"
+
+
+def stretch(replay: Replay) -> str:
+    """Return what a run replays, in words."""
+    since = f" from {replay.start.replace('T', ' ').replace('+00:00', ' UTC')}" if replay.start else ""
+    rate = f", at {replay.rate_scale:g} times the logged rate" if replay.rate_scale != 1 else ""
+    return f"{count(replay.requests, 'request')} of {replay.name}{since}, in {seconds(replay.span_s)}{rate}"
 
 
 def score(name: str, value: float) -> str:

@@ -24,7 +24,7 @@ from genbench.report.blocks import (
     on_page,
 )
 from genbench.report.explanation import RunView, limited
-from genbench.report.numbers import figure, seconds
+from genbench.report.numbers import figure, seconds, stretch
 
 # Each reading's title, unit and note.
 READINGS = {
@@ -68,6 +68,11 @@ def tiles(view: RunView) -> Iterator[Tile]:
             f"{math.floor(1000 * figures.within_limits) / 10:g}% of requests",
             "; ".join(each),
         )
+    if late := figures.lateness_s:
+        load = f"{figures.concurrency} in flight" if figures.concurrency else "replayed"
+        parts = [stretch(figures.replay)] if figures.replay else []
+        parts.append(f"genbench's own lateness {figure(1000 * (late.p99 or 0), 2)} ms at p99")
+        yield Tile("Traffic", load, "; ".join(parts))
     if figures.energy:
         detail = f"{figure(figures.mean_watts)} W on average: {figures.energy.scope}"
         yield Tile(f"Energy per {unit}", f"{figure(figures.joules_per_sample)} J", detail)

@@ -67,7 +67,7 @@ def of_method(settings: Settings, traffic: Traffic, timed: int) -> list[Deviatio
         barred.append("VAE: decodes in tiles, and blends them")
     if settings.ranks > 1:
         allowed.append(f"ranks: {settings.ranks} share each sample")
-    if timed and traffic.rules != "mlperf":
+    if timed and traffic.rules != "mlperf" and traffic.by_loadgen:
         allowed.append(f"timing: {timed} distinct samples, not LoadGen's official 600 s (--rules mlperf)")
     if timed and traffic.scenario not in benchmark.scenarios:
         barred.append(f"scenario: MLPerf has no {traffic.scenario} for {settings.workload}")

@@ -1,4 +1,4 @@
-"""Drives a system: loads it, warms it up, and runs LoadGen's tests on it."""
+"""Drives a system: loads it, warms it up, and runs a scenario's tests on it."""
 
 import logging
 import math
@@ -21,8 +21,9 @@ from genbench.gate import derive
 from genbench.hardware import machine
 from genbench.models.base import WARM_UP_INDEX, Family, Request
 from genbench.models.variation import vary
-from genbench.run import deviations, memory
-from genbench.run.loadgen import Library, Sink, Test, drive, expected_samples
+from genbench.run import deviations, memory, pacing
+from genbench.run.exchange import Library, Sink, Test
+from genbench.run.loadgen import LoadGen, expected_samples
 from genbench.systems.base import System, complete
 from genbench.tasks.audio import SAMPLE_RATE_HZ
 
@@ -110,8 +111,8 @@ class Driver:
 
     def sample_s(self, traffic: Traffic) -> float:
         """Return the seconds that each sample adds to a run, roughly, going by the warm-up."""
-        at_once = 1 if traffic.scenario == "single-stream" else self.system.capacity
-        return self._batch_s * self._windows / at_once
+        at_once = 1 if traffic.scenario == "single-stream" else traffic.concurrency or math.inf
+        return self._batch_s * self._windows / min(at_once, self.system.capacity)
 
     def calibrate(self, samples: Sequence[Sample], at_once: int) -> float:
         """Return the samples per second, roughly, when they arrive `at_once` at a time."""
@@ -123,6 +124,8 @@ class Driver:
 
     def expected_samples(self, count: int, traffic: Traffic, rate: float) -> int:
         """Return how many samples a timed test will issue from a pool of `count`."""
+        if not traffic.by_loadgen:
+            return pacing.expected_samples(traffic, count)
         return expected_samples(Test(traffic, self.loadgen_name, Path(), rate=rate), count)
 
     def test(
@@ -136,11 +139,12 @@ class Driver:
         audit: Mapping[str, int] | None = None,
         varied: bool = False,
     ) -> None:
-        """Run one of LoadGen's tests. With `varied`, the system is sent varied copies of the samples."""
+        """Run one test of a scenario. With `varied`, the system is sent varied copies of the samples."""
         # In a closed loop, LoadGen would report the time to the first token in place of the latency.
         first_tokens = traffic.scenario == "server" and "ttft" in self.family.task.measures
         test = Test(traffic, self.loadgen_name, logs, accuracy, self.counts_tokens, rate, audit, first_tokens)
-        drive(self.system, Library(self.family, samples, test, varied), sink, self.timeout_s)
+        exchange = pacing.SCENARIOS.get(traffic.scenario, LoadGen)
+        exchange(self.system, Library(self.family, samples, test, varied), sink, self.timeout_s).drive()
 
 
 @contextmanager
@@ -166,7 +170,7 @@ def warmed_up(folder: RunFolder, family: Family, timeout_s: float | None) -> Ite
             try:
                 driver = stack.enter_context(started(family, timeout_s))
                 folder.amend_last("attempts", startup=driver.startup)
-                driver.warm_up(list(folder.samples.values()))
+                driver.warm_up([*folder.samples.values(), *folder.run.resized_samples()])
             except Exception as error:
                 if not machine.is_out_of_memory(error) or not (plan := _smaller(folder, family)):
                     raise

@@ -141,8 +141,17 @@ def _project(folder: RunFolder, driver: Driver) -> None:
     """Say how long a long run will take, and how to get an answer sooner."""
     run, each_s = folder.run, driver.sample_s(folder.run.traffic)
     count = len({*run.scored} - folder.kept().keys() | {*(run.timed if timing.is_due(folder) else ())})
-    progress.confirm(seconds=count * each_s)
-    if run.traffic.rules != "mlperf" and count * each_s > LONG_RUN_S:
+    if (traffic := run.traffic).concurrency:
+        count += 2 * traffic.concurrency  # those that fill the system, before and after
+    work_s = (count + max(0, len(traffic.arrivals) - len(run.timed))) * each_s
+    progress.confirm(seconds=max(work_s, traffic.replay.span_s if traffic.replay else 0))
+    if traffic.replay and work_s > max(2 * traffic.replay.span_s, LONG_RUN_S):
+        log.warning(
+            "Going by the warm-up, these requests may take %s, so they will queue. To stop and replay fewer, "
+            "press Ctrl-C and use --busiest.",
+            duration_in_words(work_s),
+        )
+    elif traffic.rules != "mlperf" and not traffic.replay and count * each_s > LONG_RUN_S:
         log.info(
             "Going by the warm-up, these %d outputs will take %s %s. For the speed alone, --mode performance "
             "--samples 2 would take %s. Ctrl-C stops the run, and `genbench resume` goes on with it.",
@@ -170,10 +179,11 @@ def _make(folder: RunFolder, driver: Driver, indices: Sequence[int]) -> None:
     if not (lacking := sorted(indices)):
         return
     traffic = folder.run.traffic
-    if traffic.rules != "mlperf" and traffic.scenario != "single-stream":
+    if traffic.rules != "mlperf" and traffic.scenario not in ("single-stream", "concurrency"):
         traffic = traffic.replace(scenario="offline")  # the same batches, without the waiting
     rate, may_fail = timed_rate(folder), failures.allowed(folder.run, len(folder.samples))
-    samples, logs = [folder.samples[index] for index in lacking], timing.fresh_logs(folder, "accuracy")
+    samples = [folder.samples[index] for index in lacking]
+    logs = timing.fresh_logs(folder, "accuracy") if traffic.by_loadgen else folder.path  # else there are none
     with (
         progress.task("Making the outputs to score", len(lacking)) as advance,
         closing(Writer(folder, driver.family.task, advance, may_fail=may_fail)) as writer,

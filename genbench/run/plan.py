@@ -37,12 +37,13 @@ from genbench.report import banner
 from genbench.run import (
     baselines,
     deviations,
+    exchange,
     forecast,
     gate_plan,
-    loadgen,
     memory,
     model_choice,
     remote,
+    replay,
     resolve,
     selection,
 )
@@ -53,6 +54,7 @@ from genbench.tasks.pixels import PixelTask
 log = logging.getLogger(__name__)
 
 FIDELITY_SAMPLES = 4
+ROUNDS = 4  # of --concurrency requests that are timed by default: the fewest that give an interval
 AUDIO_BYTES_PER_S = 64_000  # as float32
 
 
@@ -126,7 +128,7 @@ def make(
     run, family = record(draft, planned, command), planned.choice.family
     _check_can_pass(run, options)
     if not run.settings.endpoint:
-        family.check_samples(run.samples)
+        family.check_samples([*run.samples, *run.resized_samples()])
     if not fetch:
         return Plan(run, family, path)
     if announce:
@@ -162,6 +164,10 @@ def read_draft(
     settings = settings.replace(survives_errors=ERROR_RATE in traffic.limits or None)
     given, inputs = selection.load(task, profile, options, settings.seed)
     scoring = gate_plan.scoring(profile, options, inputs, given.samples)
+    if options.traffic:
+        stretch, arrivals, warnings = replay.plan(task, profile.workload, given.samples, options)
+        traffic = traffic.replace(replay=stretch, arrivals=arrivals)
+        given = replace(given, warnings=(*given.warnings, *warnings))
     baseline, origin = None, None
     if options.baseline:
         speed_gated = None if limits.max_slowdown is None else traffic
@@ -266,7 +272,8 @@ def _counts(draft: Draft, target: bool, earlier: Sequence[Scores]) -> tuple[list
     chosen = selection.first(order, options.samples)
     if options.mode == "accuracy":
         return [], chosen
-    count = len(order) if traffic.rules == "mlperf" else options.samples or min(profile.samples, len(order))
+    usual = max(profile.samples, ROUNDS * (traffic.concurrency or 0))
+    count = len(order) if traffic.rules == "mlperf" else options.samples or min(usual, len(order))
     if traffic.scenario == "multi-stream" and traffic.rules != "mlperf":
         each = traffic.samples_per_query
         if count < each or (options.samples and count % each):
@@ -274,13 +281,13 @@ def _counts(draft: Draft, target: bool, earlier: Sequence[Scores]) -> tuple[list
                 f"{count} samples do not fill queries of {each}. Change --samples or --samples-per-query."
             )
         count -= count % each
-    timed = order[:count]
+    timed = list(dict.fromkeys(one.sample for one in traffic.arrivals if not one.inputs)) or order[:count]
     if options.mode == "performance" or options.random_weights:
         return timed, []
     if options.only_samples:
         return timed, timed
     wanted = set(order) if target else {*timed, *(index for one in earlier for index in one.samples)}
-    return timed, [index for index in order if index in wanted]
+    return timed, [index for index in dict.fromkeys([*timed, *order]) if index in wanted]
 
 
 def _check_room(run: Run, family: Family, path: Path) -> None:
@@ -297,7 +304,7 @@ def _check_room(run: Run, family: Family, path: Path) -> None:
             f"MLPerf's rules hold the timed audio in memory, where it would take {memory.size_in_words(audio)}. "
             "Use a smaller set, or leave out --rules mlperf."
         )
-    decoded = audio if audio > loadgen.AUDIO_BUDGET_BYTES and not official else 0
+    decoded = audio if audio > exchange.AUDIO_BUDGET_BYTES and not official else 0
     memory.check_disks(
         [model, (path, outputs, "name another --output"), (path, decoded, "time fewer --samples")]
     )

@@ -104,7 +104,7 @@ def examine(
     at_once = {"single-stream": 1, "multi-stream": traffic.samples_per_query}.get(
         traffic.scenario, min(in_flight, options.samples or profile.samples)
     )
-    settings = wanted.model_copy(update={"batch_size": options.batch_size or at_once})
+    settings = wanted.model_copy(update={"batch_size": options.batch_size or traffic.concurrency or at_once})
     if options.workflow:
         settings = _with_workflow(settings, options.workflow, options)
         comfyui.check_sendable(settings, samples)

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from genbench.core import limits, quantities
 from genbench.core.errors import InputError, explain
-from genbench.core.names import BUILT_IN_ENGINES, Scenario
+from genbench.core.names import BUILT_IN_ENGINES, LOADGEN_SCENARIOS, Scenario
 from genbench.core.options import GenerationOptions, Options, SystemOptions, TrafficOptions
 from genbench.core.records import Generation, Inputs, Profile, Settings, Traffic
 from genbench.core.text import read_settings
@@ -32,6 +32,8 @@ SET_FIELDS = {
 
 def scenario(task: str, options: Options) -> Scenario:
     usual, rules = TASKS[task].default_scenario, deviations.rules(task) if options.rules == "mlperf" else None
+    if options.traffic or options.concurrency:
+        return options.scenario or ("replay" if options.traffic else "concurrency")
     return options.scenario or ("offline" if rules and usual not in rules.scenarios else usual)
 
 
@@ -62,6 +64,32 @@ def check_options(task: str, options: Options) -> None:
         (
             options.rules == "mlperf" and options.samples,
             "--rules mlperf decides the counts. Leave out --samples.",
+        ),
+        (
+            options.traffic and options.concurrency,
+            "--traffic and --concurrency each decide when requests are sent. Give one.",
+        ),
+        (
+            options.scenario in LOADGEN_SCENARIOS and (options.traffic or options.concurrency),
+            "--traffic and --concurrency are scenarios of their own. Leave out --scenario.",
+        ),
+        (kind == "replay" and not options.traffic, "--scenario replay needs --traffic FILE."),
+        (kind == "concurrency" and not options.concurrency, "--scenario concurrency needs --concurrency N."),
+        (
+            not options.traffic and (options.busiest or options.rate_scale),
+            "--busiest and --rate-scale need --traffic.",
+        ),
+        (
+            options.traffic and options.mode == "accuracy",
+            "A replay is timed, and its outputs are scored too. Leave out --mode accuracy or --traffic.",
+        ),
+        (
+            options.rules == "mlperf" and kind not in LOADGEN_SCENARIOS,
+            f"MLPerf has no {kind} scenario. Leave out --rules mlperf, or use --scenario server.",
+        ),
+        (
+            options.endpoint and options.batch_size and kind not in LOADGEN_SCENARIOS,
+            "With --traffic or --concurrency, the server forms its own batches. Leave out --batch-size.",
         ),
         (kind != "server" and options.target_qps, "--target-qps needs --scenario server."),
         (
@@ -180,14 +208,16 @@ def _generation(profile: Profile, options: Options) -> Generation:
 def _picks_batch(task: str, options: Options, device: str) -> bool:
     """Whether the batch is the fast engine's to choose, as large as is of use and fits."""
     free = options.engine == "fast" and not options.batch_size and not memory.shares_host_memory(device)
-    return free and scenario(task, options) == "offline"
+    return free and scenario(task, options) in ("offline", "concurrency")
 
 
 def _batch_size(profile: Profile, options: Options, device: str) -> int:
-    if not _picks_batch(profile.workload, options, device):
-        single = scenario(profile.workload, options) == "single-stream"
-        return options.batch_size or (1 if single else profile.batch_size)
-    largest = profile.needs.max_batch_size or profile.batch_size
+    picks = _picks_batch(profile.workload, options, device)
+    largest = (picks and profile.needs.max_batch_size) or profile.batch_size
+    if in_flight := 1 if scenario(profile.workload, options) == "single-stream" else options.concurrency:
+        return options.batch_size or min(largest, math.ceil(in_flight / options.workers))
+    if not picks:
+        return options.batch_size or largest
     if not options.samples and (options.rules == "mlperf" or options.mode == "accuracy"):
         return largest
     return min(largest, math.ceil((options.samples or profile.samples) / options.workers))

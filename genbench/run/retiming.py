@@ -81,7 +81,7 @@ def time_here(folder: RunFolder, family: Family, timeout_s: float | None) -> Sam
     shutil.rmtree(part.path, ignore_errors=True)
     part.path.mkdir()
     with started(family, timeout_s) as driver:
-        driver.warm_up(list(folder.samples.values()))
+        driver.warm_up([*folder.samples.values(), *run.resized_samples()])
         searched = run.traffic.scenario == "server" and not run.traffic.target_qps
         rate = timing.first_rate(part, driver).rate if searched else timed_rate(folder)
         pool, keep = timing.timed_pool(folder), run.traffic.rules != "mlperf"

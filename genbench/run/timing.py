@@ -158,8 +158,8 @@ def _time_once(folder: RunFolder, driver: Driver, found: Found, varied: bool) ->
         stall_s=0.0 if run.traffic.closed_loop else writer.stall_s,
         usage=usage,
         samples=writer.written,
-        loadgen_sha256=digest(logs / loadgen_log.DETAIL),
-        summary_sha256=digest(logs / loadgen_log.SUMMARY),
+        loadgen_sha256=digest(derive.timing_log(folder)),
+        summary_sha256=digest(logs / loadgen_log.SUMMARY) if run.traffic.by_loadgen else None,
     )
 
 

@@ -19,7 +19,8 @@ from genbench.core.records import Sample
 from genbench.core.store import RunFolder, write_whole
 from genbench.gate import failures
 from genbench.models.base import Output
-from genbench.run.loadgen import Completed, Sink, as_response
+from genbench.run.exchange import Completed, Sink
+from genbench.run.loadgen import as_response
 from genbench.tasks import media
 from genbench.tasks.base import Task, content_digest
 
@@ -116,21 +117,22 @@ class Writer(Sink):
         sample, output = completed.sample, completed.output
         if sync := time.monotonic() - self._synced >= SYNC_S:
             self._synced = time.monotonic()
+        keep = self.keep and not completed.varied
         line = Finished(
             index=sample.index,
             raw_sha256=content_digest(output.data),
             token_ids_sha256=content_digest(as_response(output.token_ids)) if output.token_ids else None,
-            varied=self.varied,
+            varied=self.varied or completed.varied,
             tokens=output.tokens,
             counts=output.counts,
             cut_off=output.cut_off,
             failed=output.failed,
             stages_s=output.stages_s,
             work=output.work,
-            **self._store(sample, output, sync),
+            **self._store(sample, output, keep, sync),
         )
         if self.timing is not None:
-            times = {name: getattr(completed, name) for name in ("query", "issued_s", "latency_s")}
+            times = {name: getattr(completed, name) for name in ("query", "issued_s", "late_s", "latency_s")}
             line = line.replace(timing=self.timing, chunks=output.in_tokens(completed.chunks), **times)
         if self.timing is not None and not line.problem:
             line = line.replace(
@@ -145,23 +147,23 @@ class Writer(Sink):
             self._broken += line.problem is not None
         self.advance(1)
 
-    def _store(self, sample: Sample, output: Output, sync: bool) -> dict[str, Any]:
+    def _store(self, sample: Sample, output: Output, keep: bool, sync: bool) -> dict[str, Any]:
         """Check an output and write its file. Return what the journal says of both."""
         data, path = output.data, self.folder.outputs / f"{sample.index:05}{self.task.suffix}"
         if data is None or (isinstance(data, bytes) and output.problem):
             return {"problem": output.problem or "is missing"}
         if isinstance(data, bytes):  # as a server encoded it, so it is kept as it came
             path = path.with_suffix(media.suffix_of(data) or path.suffix)
-            path = path if self.keep else path.with_name(f".unkept{path.suffix}")
+            path = path if keep else path.with_name(f".unkept{path.suffix}")
             write_whole(path, lambda scratch: scratch.write_bytes(output.raw().data), sync)
             found = inspect_file(self.task, sample, path)
-            if not self.keep:
+            if not keep:
                 path.unlink()
                 return found
         else:
             problem = output.problem or self.task.inspect(sample, data)
             found = {"problem": problem, "loop": 0 if problem else self.task.loop(data)}
-            if not self.keep or self.task.wrong_shape(sample, data):
+            if not keep or self.task.wrong_shape(sample, data):
                 return found
             write_whole(path, lambda scratch: self.task.save(data, scratch), sync)
             if sample.index in self.folder.run.fidelity:

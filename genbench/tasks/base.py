@@ -107,6 +107,14 @@ class Task(ABC):
         """Return the sample's size in `work_unit`."""
         return 1
 
+    def sizes(self, sample: Sample) -> dict[str, float]:
+        """Return a sample's sizes as a request log names them: see traffic.SIZES."""
+        return {"characters": len(sample.prompt)} if sample.prompt else {}
+
+    def resized(self, sample: Sample, sizes: Mapping[str, float]) -> dict[str, Any]:
+        """Return the inputs to change so that the sample has these sizes, as far as one request can set them."""
+        return {}
+
     def produced(self, data: Any, tokens: int | None) -> float | None:
         """Return a valid output's size in `work_unit`, where that is the work and the sample's size is not."""
         return None

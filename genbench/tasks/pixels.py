@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,6 +20,8 @@ HEEDED_CHARACTERS = 200  # fewer than the 77 tokens of CLIP hold
 
 FRAMES_COMPARED = 3  # of a video: the first, the middle one and the last
 ROW_SETTINGS = ("seed", "negative_prompt", "width", "height")
+STRIDE = 64  # sides that are multiples of it suit every model
+MAX_GROWTH = 16  # in pixels: a log that asks for more is of another model, and this one may not fit in memory
 
 Picture = Image.Image | np.ndarray
 
@@ -66,6 +68,18 @@ class PixelTask(Task):
         width, height = self.generation.size(sample)
         usual = {"seed": seed, "negative_prompt": self.generation.negative_prompt}
         return usual | sample.inputs | {"width": width, "height": height}
+
+    def sizes(self, sample: Sample) -> dict[str, float]:
+        own = {"steps": self.generation.steps, "frames": self.generation.frames}
+        sizes = {"pixels": math.prod(self.generation.size(sample)), "images": 1} | own
+        return {name: value for name, value in sizes.items() if value}
+
+    def resized(self, sample: Sample, sizes: Mapping[str, float]) -> dict[str, Any]:
+        sides = self.generation.size(sample)
+        growth, stride = sizes.get("pixels", 0) / math.prod(sides), math.gcd(STRIDE, *sides)
+        width, height = (stride * max(1, round(side * math.sqrt(growth) / stride)) for side in sides)
+        applies = 0 < growth <= MAX_GROWTH and (width, height) != sides
+        return {"width": width, "height": height} if applies else {}
 
     def output_names(self, sample: Sample, repeats: int) -> set[str]:
         return {f"{sample.prompt}-{sample.index % repeats}"}  # as VBench names its videos

@@ -62,6 +62,9 @@ class SpeechToText(Task):
     def work(sample: Sample) -> float:
         return sample.seconds or 1
 
+    def sizes(self, sample: Sample) -> dict[str, float]:
+        return {"audio_seconds": self.work(sample)}
+
     def receive(self, value: object) -> Callable[[], str]:
         if not isinstance(value, str):
             raise BrokenOutput(f"is of the type {type(value).__name__}, where a string is needed")

@@ -12,7 +12,7 @@ from genbench.core.history import Attempt, Finished
 from genbench.core.records import Sample, Traffic
 from genbench.core.store import Journal, RunFolder
 from genbench.models.base import Request
-from genbench.run import loadgen, writer
+from genbench.run import exchange, writer
 
 
 @settings(max_examples=20)
@@ -69,12 +69,12 @@ def test_audio_beyond_the_budget_is_mapped_unchanged_unless_mlperfs_rules_hold(
         wave = np.arange(5000 + sample.index)
         return Request(sample, (wave.astype(np.float32), wave[:333].astype(np.int16)))
 
-    monkeypatch.setattr(loadgen, "AUDIO_BUDGET_BYTES", 30_000)
+    monkeypatch.setattr(exchange, "AUDIO_BUDGET_BYTES", 30_000)
     samples, test = (
         [Sample(index=index) for index in range(5)],
-        loadgen.Test(Traffic(scenario="offline", rules=rules), "", tmp_path),
+        exchange.Test(Traffic(scenario="offline", rules=rules), "", tmp_path),
     )
-    library = loadgen.Library(SimpleNamespace(request=request), samples, test)
+    library = exchange.Library(SimpleNamespace(request=request), samples, test)
     library.load([3, 1, 4, 0, 2])
     assert sum(not one.audio[0].flags.owndata for one in library.requests.values()) == mapped
     assert not list(tmp_path.iterdir())

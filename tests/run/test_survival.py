@@ -21,7 +21,7 @@ from genbench.core.store import RunFolder
 from genbench.gate import derive
 from genbench.hardware import machine
 from genbench.report import run_page
-from genbench.run import loadgen, writer
+from genbench.run import exchange, writer
 from genbench.systems import local
 from genbench.tasks import media
 from tests import processes
@@ -34,7 +34,7 @@ COMMAND = ("toy", "--engine", "tests.toy:load")
 def warm_up(folder):
     """Makes one run, so that the processes that are forked from this one have nothing left to import or build."""
     run_page.write = lambda *arguments: None
-    local.CLOSE_WAIT_S = loadgen.WIND_DOWN_S = 0.1  # for a stuck sample, which never ends
+    local.CLOSE_WAIT_S = exchange.WIND_DOWN_S = 0.1  # for a stuck sample, which never ends
     writer.SYNC_S = 3600  # so that the steps do not depend on the clock
     tasks.TASKS["toy"], metrics.METRICS["letters"] = Reverse, LETTERS
     assert cli.invoke([*COMMAND, "--samples", "4", "--output", str(folder)]) == 0
