@@ -4,14 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
-
-LONG_RUN = 20_000  # queries
-MAX_LOAD = 0.95  # of the capacity: any closer, and a small error in that makes the queue grow without end
-BISECTIONS = 9
 
 
 @dataclass(frozen=True)
@@ -121,7 +116,10 @@ def _events(
     now = work = extra_s = 0.0
     came = taken = busy = boots = 0
     up = on = wanted = peak = base  # the machines that are on include those that are starting
-    level, change = 1, math.inf  # the busy servers of the fullest machine, and when one next comes up or stops
+    level, change = (
+        1,
+        math.inf,
+    )  # the busy servers of the fullest machine, and when one next comes up or stops
     while taken < total or busy or (on > base and now < span_s):
         finish = now + (due[1] - work) * slowdown[level]
         moment = arrivals[came] if came < total else math.inf if taken < total or busy else span_s
@@ -220,18 +218,3 @@ def latencies(queue: Queue, arrivals_s: Sequence[float], costs_s: Sequence[float
     arrivals, kinds = np.array(arrivals_s, float), np.zeros(len(arrivals_s), np.int8)
     outcome = simulate([queue], arrivals, np.array(costs_s, float), kinds, Scaling(), compiled=False)
     return outcome.ends_s - arrivals
-
-
-def highest_rate(queue: Queue, costs_s: Sequence[float], bound_s: float, share: float = 0.99) -> float:
-    """Return the highest Poisson rate at which that share of a long run's jobs is within the bound, or 0."""
-    random = np.random.RandomState(0)
-    arrivals, costs = random.exponential(size=LONG_RUN).cumsum(), random.choice(costs_s, LONG_RUN).tolist()
-    low, high = 0.0, MAX_LOAD * queue.capacity(fmean(costs_s))
-    rate = high
-    for _ in range(BISECTIONS):
-        if np.quantile(latencies(queue, (arrivals / rate).tolist(), costs), share) > bound_s:
-            high = rate
-        elif (low := rate) == high:
-            break
-        rate = (low + high) / 2
-    return low

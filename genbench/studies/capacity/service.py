@@ -1,8 +1,9 @@
 """How long one machine takes for the requests of one workload, by their size and by how many it works on at once."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +20,8 @@ Columns = dict[str, np.ndarray]
 # The sizes that multiply the work of a picture or a video, and those that each add their own time.
 FACTORS = ("pixels", "frames", "steps", "images")
 TERMS = ("audio_seconds", "prompt_tokens", "output_tokens", "characters")
-# A measure that is no running total follows no size, and the first output does not wait for the rest.
-FOLLOWS = {"latency": TERMS, "ttft": ("prompt_tokens",), "first_audio": ("characters",)}
+# The measures that run from a request's arrival, and so include its wait, with the sizes that they follow.
+FOLLOWS = {"ttft": ("prompt_tokens",), "first_audio": ("characters",)}
 MIN_LEVEL = 4  # samples, for a load that a run reached by chance to count as measured
 NEIGHBOURS = 8  # the measured samples of the nearest sizes that stand for a request, at least
 SAME_END = 0.03  # of their time: outputs that end this close together were one batch
@@ -30,8 +31,20 @@ UNLIKE = 0.02  # the share of the traffic that may lie outside the measured size
 
 
 class Draw(NamedTuple):
-    costs_s: np.ndarray  # each request's time alone
-    measures: dict[str, np.ndarray]  # each request's, without any wait, in a row for each of the levels
+    """The times of a stream of requests."""
+
+    costs_s: np.ndarray  # each one's time alone
+    chance: np.ndarray  # from 0 to 1: which of the measured samples it takes after
+    expected: Columns  # by measure, what each one's size would lead to expect
+    ratios: dict[str, dict[int, np.ndarray]]  # by measure and level, each measured time over the expected one
+
+    def measure(self, name: str, levels: np.ndarray) -> np.ndarray:
+        """Return each request's time without any wait, as at the next measured level from its own."""
+        steps, tables = list(self.ratios[name]), list(self.ratios[name].values())
+        counts = np.array([len(table) for table in tables])
+        place = np.searchsorted(steps[:-1], np.arange(levels.max() + 1))
+        first, count = (counts.cumsum() - counts)[place][levels], counts[place][levels]
+        return self.expected[name] * np.concatenate(tables)[first + (self.chance * count).astype(int)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,10 +63,6 @@ class Service:
     cold_start_s: float | None = None  # from a new process to its first output
     caveats: tuple[str, ...] = ()  # what the runs do not show
 
-    @property
-    def measured_levels(self) -> np.ndarray:
-        return np.unique(self.levels)
-
     def slowed(self, factor: float) -> "Service":
         return replace(self, times_s={name: factor * values for name, values in self.times_s.items()})
 
@@ -61,48 +70,26 @@ class Service:
         times = self.times_s.get(limits.split(limit)[0], np.array([]))
         return limit == limits.ERROR_RATE or bool(np.isfinite(times).any())
 
-    def draw(
-        self,
-        sizes: Mapping[str, np.ndarray],
-        count: int,
-        measures: Sequence[str],
-        random: np.random.Generator,
-    ) -> Draw:
-        """Give each request the times of a measured sample of about its size, adjusted for the difference."""
-        chance = random.random(count)
-        costs = self._like("latency", np.ones(len(self.levels), bool), sizes, chance)
-        if "service_s" in sizes and (mean_s := np.nanmean(logged := sizes["service_s"])):
-            costs = np.where(np.isnan(logged), costs, logged * (costs.mean() / mean_s))
-        rows = {name: [] for name in measures}  # type: dict[str, list[np.ndarray]]
-        for name, found in rows.items():
+    def draw(self, sizes: Columns, count: int, measures: Iterable[str], random: np.random.Generator) -> Draw:
+        """Give each request the times of a measured sample, adjusted for the difference in size."""
+        chance = (
+            random.permutation(count) + random.random()
+        ) / count  # so that each sample has its due share
+        own = {name: values for name, values in self.sizes.items() if name in sizes}
+        draw = Draw(_near(own, self.times_s["latency"], sizes, chance), chance, {}, {})
+        if (logged := sizes.get("service_s")) is not None and (mean_s := np.nanmean(logged)):
+            np.copyto(draw.costs_s, logged * (draw.costs_s.mean() / mean_s), where=~np.isnan(logged))
+        for name in measures:
             known = np.isfinite(self.times_s[name])
-            for level in self.measured_levels:
-                own = known & (self.levels == level)
-                found.append(self._like(name, own if own.any() else known, sizes, chance).astype(np.float32))
-        return Draw(costs, {name: np.array(found) for name, found in rows.items()})
+            times, levels = self.times_s[name][known], self.levels[known]
+            followed = {size: own[size][known] for size in FOLLOWS.get(name, ()) if size in own}
+            lowest = levels == levels.min()
+            trend = _trend({size: values[lowest] for size, values in followed.items()}, times[lowest])
+            ratios, draw.expected[name] = times / trend(followed), trend(sizes)
+            draw.ratios[name] = {int(level): ratios[levels == level] for level in np.unique(levels)}
+        return draw
 
-    def _like(
-        self, measure: str, among: np.ndarray, sizes: Mapping[str, np.ndarray], chance: np.ndarray
-    ) -> np.ndarray:
-        times = self.times_s[measure][among]
-        own = {name: values[among] for name, values in self.sizes.items() if name in sizes}
-        if measure != "latency":
-            own = {name: values for name, values in own.items() if name in FOLLOWS.get(measure, ())}
-        if not own or not times.any():
-            return times[(chance * len(times)).astype(int)]
-        fitted, expected = _trend(own, times, sizes)
-        order = np.argsort(fitted)
-        fitted, ratios = fitted[order], (times / np.maximum(fitted, 1e-12))[order]
-        nearest = np.clip(expected, fitted[0], fitted[-1])
-        low, high = (
-            np.searchsorted(fitted, nearest * (1 - 1e-9)),
-            np.searchsorted(fitted, nearest * (1 + 1e-9)),
-        )
-        width = np.maximum(high - low, min(len(times), max(NEIGHBOURS, len(times) // 5)))
-        low = np.clip((low + high - width) // 2, 0, len(times) - width)
-        return expected * ratios[low + (chance * width).astype(int)]
-
-    def doubts(self, names: Sequence[str], sizes: Mapping[str, np.ndarray]) -> Iterator[str]:
+    def doubts(self, names: Sequence[str], sizes: Columns) -> Iterator[str]:
         """Say why the runs may not speak for traffic of these sizes, under the limits of these names."""
         yield from self.caveats
         count = len(self.levels)
@@ -136,32 +123,51 @@ def _samples_needed(limit: str) -> int:
     return math.ceil(math.log(0.05) / math.log(share))
 
 
-def _trend(
-    own: Mapping[str, np.ndarray], times: np.ndarray, sizes: Mapping[str, np.ndarray]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Fit the times to the samples' own sizes, and return the fit for those and for the other sizes.
+def _near(own: Columns, times: np.ndarray, sizes: Columns, chance: np.ndarray) -> np.ndarray:
+    """Return times for these sizes, whose departures from the trend are those of the samples nearest in size."""
+    if not own:
+        return np.sort(times)[(chance * len(times)).astype(int)]
+    trend = _trend(own, times)
+    order = np.argsort(fitted := trend(own), kind="stable")
+    ratios = (times / fitted)[order]
+    steps, first, counts = np.unique(fitted[order], return_index=True, return_counts=True)
+    width = np.maximum(counts, min(len(times), max(NEIGHBOURS, len(times) // 5)))
+    first = np.clip(first - (width - counts) // 2, 0, len(times) - width)
+    place = np.searchsorted((steps[1:] + steps[:-1]) / 2, expected := trend(sizes))
+    expected *= ratios[first[place] + (chance * width[place]).astype(int)]
+    return expected
+
+
+def _trend(own: Columns, times: np.ndarray) -> Callable[[Columns], np.ndarray]:
+    """Fit the times to the samples' sizes, and return the function that gives the times of other sizes.
 
     Above the largest measured size, the time grows in proportion to it. A factor that was not varied scales the time.
     """
-    asked = {name: np.nan_to_num(sizes[name], nan=values.mean()) for name, values in own.items()}
-    varied = [name for name, values in own.items() if values.max() > VARIED * values.min()]
-    pairs = [(own[name], asked[name]) for name in own if name in TERMS]
-    if product := [name for name in varied if name in FACTORS]:
-        pairs.append((math.prod(own[name] for name in product), math.prod(asked[name] for name in product)))  # type: ignore[arg-type]
-    terms = [(old, new) for old, new in pairs if old.max() > VARIED * old.min()]
-    table = np.column_stack([np.ones(len(times)), *(old for old, _ in terms)])
-    used = np.ones(table.shape[1], bool)
+    constant = [name for name in own if name in FACTORS and not _varies(own[name])]
+    product = [name for name in own if name in FACTORS and name not in constant]
+    groups = [[name] for name in own if name in TERMS] + [product] * bool(product)
+    terms = [np.prod([own[name] for name in group], axis=0) for group in groups]
+    table = np.column_stack([np.ones(len(times)), *(term / term.max() for term in terms)])
+    used = np.array([True, *map(_varies, terms)])
     while (weights := np.linalg.lstsq(table * used, times)[0] * used).min() < 0:
         used[weights.argmin()] = False  # no size saves time
-    growth = np.ones(len(next(iter(asked.values()))))
-    for old, new in pairs:
-        np.maximum(growth, new / (old.max() or math.inf), out=growth)
-    expected = weights[0] * growth + sum(
-        slope * new for slope, (_, new) in zip(weights[1:], terms, strict=True)
-    )
-    for name in (name for name in own if name in FACTORS and name not in varied):
-        expected *= asked[name] / own[name].mean()
-    return table @ weights, expected
+
+    def expect(sizes: Columns) -> np.ndarray:
+        def filled(name: str) -> np.ndarray:
+            return np.where(np.isnan(sizes[name]), own[name].mean(), sizes[name])
+
+        varying, growth = np.array(1e-9), np.array(1.0)
+        for group, term, weight in zip(groups, terms, weights[1:], strict=True):
+            share = reduce(np.multiply, map(filled, group)) / term.max()
+            varying, growth = varying + weight * share, np.maximum(growth, share)
+        scales = (filled(name) / own[name].mean() for name in constant)
+        return reduce(np.multiply, scales, varying + weights[0] * growth)
+
+    return expect
+
+
+def _varies(sizes: np.ndarray) -> bool:
+    return bool(sizes.max() > VARIED * sizes.min())
 
 
 class _Served(NamedTuple):
@@ -189,7 +195,7 @@ def measure(folders: Sequence[RunFolder]) -> Service | None:
     levels = np.array([one.level for one in served])
 
     # The levels may have had samples of different sizes, so each is held against what its sizes would lead to expect.
-    fitted = _trend(sizes, times["latency"], sizes)[0]
+    fitted = np.broadcast_to(_trend(sizes, times["latency"])(sizes), len(levels))
     steps = np.unique(levels)
     slow = np.array([times["latency"][levels == one].sum() / fitted[levels == one].sum() for one in steps])
     times["latency"] /= (slow / slow[0])[np.searchsorted(steps, levels)]
@@ -242,7 +248,7 @@ def _served(folder: RunFolder, lines: Sequence[Finished]) -> Iterator[_Served]:
     # The samples of one query go to an endpoint a batch at a time, and queries do not wait for each other.
     unqueued = settings.endpoint and scenario not in ("offline", "multi-stream")
     starts = _starts(issued, ends, len(lines) if unqueued else settings.workers * settings.batch_size)
-    batched = not settings.endpoint and settings.batch_size > 1 and not task.measures
+    batched = not settings.endpoint and settings.batch_size > 1
     if batches := batched and _batches(issued, starts, ends, settings.workers, settings.batch_size):
         starts, levels = batches
     else:
