@@ -35,8 +35,15 @@ def chunk(data: str) -> bytes:
 
 
 def event(delta: dict[str, str] | None, finish: str | None = None, **more: Any) -> bytes:
-    choices = [] if delta is None else [{"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish}]
-    named = {"id": "chatcmpl-" + "0" * 32, "object": "chat.completion.chunk", "created": 1, "model": TOKENIZER}
+    choices = (
+        [] if delta is None else [{"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish}]
+    )
+    named = {
+        "id": "chatcmpl-" + "0" * 32,
+        "object": "chat.completion.chunk",
+        "created": 1,
+        "model": TOKENIZER,
+    }
     return chunk(json.dumps(named | {"choices": choices} | more))
 
 
@@ -61,7 +68,9 @@ class Connection(asyncio.Protocol):
         self.received = b""
         if b"messages" not in body:
             status = b"200 OK" if head.startswith(b"GET") else b"400 Bad Request"
-            self.transport.write(b"HTTP/1.1 %s\r\ncontent-length: %d\r\n\r\n%s" % (status, len(MODELS), MODELS))
+            self.transport.write(
+                b"HTTP/1.1 %s\r\ncontent-length: %d\r\n\r\n%s" % (status, len(MODELS), MODELS)
+            )
             return
         headers = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
         self.transport.write(headers + event({"role": "assistant", "content": ""}))
@@ -77,7 +86,9 @@ class Connection(asyncio.Protocol):
             self.due += self.gap_s
             self.loop.call_at(self.due, self.send)
         else:
-            self.transport.write(event({}, "stop") + event(None, usage=self.usage) + chunk("[DONE]") + b"0\r\n\r\n")
+            self.transport.write(
+                event({}, "stop") + event(None, usage=self.usage) + chunk("[DONE]") + b"0\r\n\r\n"
+            )
 
 
 def serve(listener: socket.socket, gap_s: float, sent: Any) -> None:
@@ -126,7 +137,11 @@ def main() -> None:
             errors = f"{ttft - 1000 * TTFT_S:+9.1f} ms {tpot / (1000 * gap_s) - 1:+12.2%}"
             print(f"{client:10} {errors} {1e6 * cpu_s[client]:9.0f} us", flush=True)
         result = json.loads((Path(scratch) / "genbench/run/result.json").read_text())
-    print(f"genbench's lag: {1000 * result['performance']['client_lag_s']:.1f} ms", *result["warnings"], sep="\n")
+    print(
+        f"genbench's lag: {1000 * result['performance']['client_lag_s']:.1f} ms",
+        *result["warnings"],
+        sep="\n",
+    )
     if ours := len(cpu_s) > 1 and cpu_s.pop("genbench"):
         print(f"genbench takes {ours / min(cpu_s.values()):.2f} of the better peer's CPU time.")
 

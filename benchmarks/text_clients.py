@@ -42,13 +42,28 @@ def arguments(client: str, load: Load, folder: Path) -> list[str]:
     backend = {"kind": "openai_http", "target": load.url, "model": load.model, "extras": {"body": body}}
     given = {
         "genbench": [
-            *("text", "--endpoint", load.url, "--prompts", prompts, "--samples", count, "--mode", "performance"),
+            *(
+                "text",
+                "--endpoint",
+                load.url,
+                "--prompts",
+                prompts,
+                "--samples",
+                count,
+                "--mode",
+                "performance",
+            ),
             *("--concurrency", load.streams, "--max-tokens", load.max_tokens, "--output", folder / "run"),
         ],
         "guidellm": [
             *("run", "--backend", json.dumps(backend), "--data", f"kind=json_file,path={prompts}"),
             *("--profile", f"kind=concurrent,streams={load.streams}", "--disable-console-interactive"),
-            *("--constraint", f"kind=max_requests,count={count}", "--output", f"kind=json,path={folder}/run.json"),
+            *(
+                "--constraint",
+                f"kind=max_requests,count={count}",
+                "--output",
+                f"kind=json,path={folder}/run.json",
+            ),
             *("--tokenizer", f"kind=hf_auto,model={TOKENIZER}"),
         ],
         "aiperf": [

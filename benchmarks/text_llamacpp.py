@@ -61,11 +61,15 @@ def timings(args: argparse.Namespace, scratch: Path) -> None:
     lines = text_clients.genbench_lines(scratch / "genbench")
     found["the server"] = (
         1000 * median(line["stages_s"]["prefill"] for line in lines),
-        1000 * median(line["stages_s"]["decode"] / (line["tokens"] - 1) for line in lines if line["tokens"] > 1),
+        1000
+        * median(line["stages_s"]["decode"] / (line["tokens"] - 1) for line in lines if line["tokens"] > 1),
     )
     print(f"{'median':12} {'TTFT':>10} {'genbench':>9} {'TPOT':>10} {'genbench':>9}")
     for name, times in found.items():
-        cells = (f"{own:7.2f} ms {ours / own - 1:+9.1%}" for own, ours in zip(times, found["genbench"], strict=True))
+        cells = (
+            f"{own:7.2f} ms {ours / own - 1:+9.1%}"
+            for own, ours in zip(times, found["genbench"], strict=True)
+        )
         print(f"{name:12}", *cells)
 
 

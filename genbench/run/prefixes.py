@@ -39,7 +39,7 @@ def _ttft_s(line: Finished) -> float:
 
 
 def _varied_ttft_s(driver: Driver, sample: Sample) -> float:
-    request, arrivals = vary(driver.family.request(driver.spare(sample))), list[float]()
+    request, arrivals = vary(driver.family.request(driver.spare(sample)), driver.family.task), list[float]()
     began = time.perf_counter()
     complete(driver.system, [request], driver.timeout_s, lambda chunk: arrivals.append(time.perf_counter()))
     return (arrivals[0] if arrivals else time.perf_counter()) - began

@@ -323,8 +323,9 @@ def test_prompts_that_a_cache_holds_from_an_earlier_run_are_timed_again_varied(
         return [*said(), usage(5, prompt_tokens_details={"cached_tokens": cached} if reports else None), DONE]
 
     url = host(Scripted(script))
-    for name, probe_s in (("first", 0), ("second", 0 if reports else 60)):
-        monkeypatch.setattr(prefixes, "_varied_ttft_s", lambda driver, sample, probe_s=probe_s: probe_s)
+    for name, slower_s in (("first", -60), ("second", -60 if reports else 60)):
+        monkeypatch.setattr(prefixes, "SPEED_UP", 0)
+        monkeypatch.setattr(prefixes, "GAIN_S", -slower_s)  # so that no real time decides
         assert run(url, name=name).lines[-1].get("varied", False) == (name == "second")
 
 
