@@ -392,6 +392,7 @@ class Scores(Record):
     outputs: str  # a digest of the files that were scored
     samples: list[int]
     per_sample: dict[str, SampleScores]
+    texts: dict[int, str] = {}  # the outputs that have no right answer, for a later run to be compared with
     fidelity_db: dict[int, float] = {}
     problems: list[str] = []  # outputs that could not be measured
     assets: dict[str, AssetRecord] = {}

@@ -15,12 +15,14 @@ from genbench.core.records import Bounds, Scores
 from genbench.core.result import Check, Interval, Verdict
 from genbench.gate import statistics
 from genbench.gate.scores import ScoreTable
+from genbench.metrics import replies
 from genbench.metrics.alignment import chance_limit
 from genbench.metrics.statistics import STATISTICS
 
 Status = Literal["met", "missed", "undecided"]
 
 MIN_SUBSET = 30  # of a larger set, for a pass
+MIN_FOR_CEILINGS = 8
 PROBLEMS_SHOWN = 3
 # The counts of samples at which a run may be judged before its last. The first can only fail it.
 PLANNED_COUNTS = (16, 32, 64, 128, 256, 512, 1024, 2048)
@@ -143,6 +145,7 @@ def baseline(scores: Scores, earlier: Scores, context: Context) -> list[Check]:
     that a run may stop at the first count that gives a verdict. A pass needs every timed sample among them.
     The picture statistics give one check, for ALL_STATISTICS, or else one for each of the worst that are missed.
     """
+    scores, earlier = replies.paired(scores, earlier)
     shared = sorted(set(scores.samples) & set(earlier.samples))
     ours, theirs = ScoreTable(scores.per_sample, shared), ScoreTable(earlier.per_sample, shared)
     names = [name for name in ours.columns if name in theirs.columns and context.tolerance(name) is not None]
@@ -198,7 +201,7 @@ def _paired(
     name: str, ours: ScoreTable, theirs: ScoreTable, clusters: Sequence[int], context: Context, early: bool
 ) -> Check:
     metric, score, before = metrics.find(name), ours.score(name), theirs.score(name)
-    sign = 1 if metric.higher_is_better else -1
+    sign = 1 if (score <= before if metric.two_sided else metric.higher_is_better) else -1
     least = (context.tolerance(name) or 0) * abs(before)  # word accuracy can be negative
     loss = sign * (before - score)
     widened = metric.seeded and not context.is_given(name) and not _are_close(name, ours, theirs)
@@ -298,6 +301,16 @@ def _too_few(count: int, ratio: float, set_size: int) -> str:
     rounded = math.ceil(needed / step) * step
     more = f" (the set has {set_size:,}, so add inputs)" if rounded > set_size else ""
     return f"{count} samples are too few to be sure. Score about {rounded:,}{more}"
+
+
+def ceilings(values: Mapping[str, float], count: int) -> list[Check]:
+    """The faults that are too common for any honest model. A few samples cannot show that."""
+    found = (
+        threshold(name, values[name], None, Bounds(max=metric.ceiling))
+        for name, metric in metrics.METRICS.items()
+        if name in values and metric.ceiling and count >= MIN_FOR_CEILINGS
+    )
+    return [check for check in found if check.status == "missed"]
 
 
 def alignment(scores: Scores, context: Context) -> list[Check]:

@@ -21,6 +21,10 @@ class Metric:
     unit: str = ""
     higher_is_better: bool = True
     tolerance: float | None = None  # the share of a baseline's score that may be lost; None: not compared
+    two_sided: bool = False  # whether a gain of that much fails too
+    ceiling: float | None = (
+        None  # over which any run fails. It is a fault's share, which is shown only if not 0
+    )
     gross_loss: float = 0.12  # a share that even a small sample does not lose by chance
     by_sample: bool = True  # whether one sample's share of it is a figure worth showing
     parts: tuple[str, ...] = ()  # it is 100 times the mean of these metrics
@@ -43,6 +47,8 @@ _VBENCH = Metric(
 _ROUGE = Metric("ROUGE-1", "genbench.metrics.rouge", tolerance=0.01, seeded=True)
 _SPOKEN = "genbench.metrics.spoken"
 _PICTURES = Metric("Picture statistics", "genbench.metrics.pictures", by_sample=False, sufficient=False)
+_REPLIES = Metric("Replies", "genbench.metrics.replies", "%", sufficient=False)
+_FAULTS = replace(_REPLIES, higher_is_better=False, by_sample=False, ceiling=50)
 # The tolerances of CLIP and FID are the half-widths of MLPerf's windows.
 METRICS = {
     "vbench": _VBENCH,
@@ -70,13 +76,14 @@ METRICS = {
     "rougeL": replace(_ROUGE, label="ROUGE-L"),
     "rougeLsum": replace(_ROUGE, label="ROUGE-Lsum"),
     "gen_len": Metric("Characters in a reply", _ROUGE.module, sufficient=False),
-    "reply_length": Metric(
-        "Reply length",
-        "genbench.metrics.replies",
-        " characters",
-        tolerance=0.1,
-        by_sample=False,
-        sufficient=False,
+    "exact_match": replace(_REPLIES, label="Exact match", tolerance=0.01, seeded=True, sufficient=True),
+    "tool_call_match": replace(_REPLIES, label="Tool calls as recorded"),
+    # These two are against the baseline's replies, so its own score is 100%.
+    "agreement": replace(_REPLIES, label="Same next word", tolerance=0.05, sufficient=True),
+    "overlap": replace(_REPLIES, label="Word overlap", tolerance=0.65),
+    # MLPerf allows the same.
+    "reply_length": replace(
+        _REPLIES, label="Reply length", unit=" characters", tolerance=0.1, two_sided=True
     ),
     "spoken_word_accuracy": Metric(
         "Word accuracy", _SPOKEN, "%", tolerance=0.01, gross_loss=0.05, complement="WER", seeded=True
@@ -84,6 +91,9 @@ METRICS = {
     "endings": Metric("Endings heard", _SPOKEN, "%", by_sample=False, sufficient=False),
     "pace": Metric("Pace", _SPOKEN, " letters/s", tolerance=0.1, by_sample=False, sufficient=False),
     "bandwidth": Metric("Bandwidth", _SPOKEN, " kHz", tolerance=0.1, by_sample=False, sufficient=False),
+    "loops": replace(_FAULTS, label="Replies that loop"),
+    "echoes": replace(_FAULTS, label="Replies that echo the prompt", ceiling=90),
+    "canned": replace(_FAULTS, label="Replies that copy another"),
     "clip": Metric("CLIP", "genbench.metrics.clip", tolerance=0.002, seeded=True),
     "fid": Metric(
         "FID",

@@ -124,7 +124,11 @@ def score_rows(result: Result) -> Iterator[Row]:
     values = accuracy.scores or {}
     for name, metric in metrics.METRICS.items():
         checks = [check for check in result.checks if check.score == name]
-        if (name in values or checks) and name != metrics.ALL_STATISTICS and not metric.statistic:
+        if (
+            (checks or (name in values and (values[name] or not metric.ceiling)))
+            and name != metrics.ALL_STATISTICS
+            and not metric.statistic
+        ):
             value = Span(score(name, values[name]), style="bold") if name in values else "not measured"
             before = score(name, earlier[name]) if name in earlier else ""
             interval = " to ".join(score(name, end) for end in (accuracy.intervals or {}).get(name, ()))

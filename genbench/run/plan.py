@@ -213,6 +213,12 @@ def record(draft: Draft, planned: PlannedStage, command: str, imported: bool = F
     as_shipped = choice.own_model and not (settings.user_engine and profile.model is None)
     checkers = metrics.of_task(choice.family.task, stage.scoring)
     shipped = gate_plan.shipped_baseline(profile, inputs, checkers) if as_shipped else None
+    if (
+        shipped
+        and shipped.texts
+        and ("model" in settings.unknown or settings.generation != profile.generation)
+    ):
+        shipped = None  # another model, or other settings, may rightly write other words
     timed, scored = _counts(draft, bool(stage.target), [one for one in (draft.baseline, shipped) if one])
     samples = [draft.given.samples[index] for index in sorted({*timed, *scored})]
     mlperf_model = choice.own_model and deviations.is_benchmark_model(profile)

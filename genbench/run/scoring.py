@@ -23,7 +23,7 @@ from genbench.core.records import AssetRecord, BaselineRun, Measurement, Run, Sa
 from genbench.core.store import BaselineOutputs, RunFolder, outputs_digest
 from genbench.gate import failures
 from genbench.hardware import machine
-from genbench.metrics import similarity
+from genbench.metrics import replies, similarity
 from genbench.metrics.base import Checker, MeanChecker, Outputs, Results, Shares, one_by_one
 from genbench.metrics.measurements import Measurements
 from genbench.metrics.similarity import IDENTICAL_DB, psnr_db
@@ -60,6 +60,7 @@ def score(folder: RunFolder, run: Run, devices: Sequence[str], early: Sequence[i
     checkers, baseline = gate_plan.checkers_of(task, run.scoring), run.baseline or run.shipped_baseline
     records: dict[str, AssetRecord] = {}
     per_sample: dict[str, SampleScores] = {}
+    texts: dict[int, str] = {}
     for place, checker in enumerate(metrics.of_task(task, run.scoring)):
         if problems or checker.name in run.scoring.left_out:
             continue
@@ -73,6 +74,7 @@ def score(folder: RunFolder, run: Run, devices: Sequence[str], early: Sequence[i
             )
         if not problems:
             per_sample |= checker.summarise(samples, found)
+            texts |= checker.texts(samples, found) if isinstance(checker, replies.ReplyChecker) else {}
     if (
         run.origin
         and baseline
@@ -88,6 +90,7 @@ def score(folder: RunFolder, run: Run, devices: Sequence[str], early: Sequence[i
         outputs=outputs_digest(lines),
         samples=indices,
         per_sample={} if problems else per_sample,
+        texts=texts,
         fidelity_db={} if problems else _fidelity(folder, lines),
         problems=problems,
         assets=records,
@@ -96,7 +99,7 @@ def score(folder: RunFolder, run: Run, devices: Sequence[str], early: Sequence[i
         origin=run.origin,
         tolerances=run.gate.tolerances,
     )
-    folder.save_scores(scores)
+    folder.save_scores(replies.paired(scores, baseline)[0] if baseline and not problems else scores)
 
 
 def _measure(

@@ -26,7 +26,7 @@ class TextGeneration(Task):
     requests_at_once = 64
     gallery_size = (20, 10)
     default_metrics = ("reply_length",)
-    main_scores = ("rougeL", "reply_length")
+    main_scores = ("rougeL", "exact_match", "agreement", "tool_call_match")
 
     def inputs(self, source: str, pack: bool = False) -> InputSet:
         return text_inputs.load(source)
