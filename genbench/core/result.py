@@ -59,6 +59,17 @@ class Latency(Record):
     p99_early_stopping: float | None = None
 
 
+class Turn(Record):
+    """The requests that were the first turn of their conversations, or the second, and so on."""
+
+    turn: int
+    requests: int
+    latency_s: Latency
+    ttft_s: Latency
+    prompt_tokens: int | None = None  # in all of them
+    cached_tokens: int | None = None
+
+
 class Performance(Record):
     standing: str | None = None
     samples: int | None = None
@@ -69,6 +80,11 @@ class Performance(Record):
     latency_s: Latency = Latency()
     ttft_s: Latency | None = None
     tpot_s: Latency | None = None
+    chunk_gap_s: Latency | None = None  # between the chunks of a reply, of all replies together
+    output_tokens: int | None = None  # of all the timed requests
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None  # of the prompts, where the system reports them
+    turns: list[Turn] | None = None
     first_audio_s: Latency | None = None
     underrun_s: Latency | None = None
     # The figure that each of the run's limits on times is set on. None: it falls on a request that failed.

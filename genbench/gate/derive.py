@@ -24,7 +24,7 @@ from genbench.core.result import (
 )
 from genbench.core.store import SIGNATURES, RunFolder
 from genbench.core.telemetry import gpu_summary, gpu_warnings
-from genbench.gate import changes, checks, failures, limits, quality, replay, speed
+from genbench.gate import changes, checks, failures, limits, quality, replay, speed, streams
 from genbench.gate.scores import ScoreTable
 from genbench.metrics import replies
 from genbench.tasks import TASKS
@@ -168,9 +168,10 @@ def result(folder: RunFolder) -> Result:
         checks=all_checks,
         warnings=_warnings(run, history, timed, kept, figures, all_checks)
         + list(replay.warnings(timed, figures, timing_is_complete(folder, history)))
-        + _transcript_warnings(looped, cut_off)
         + [f"Left out of the scores, since every try failed: {_named(unanswered)}."] * bool(unanswered)
         + list(limits.too_few(run, timed, all_checks))
+        + _length_warnings(TASKS[run.settings.workload].outputs_name, looped, cut_off)
+        + list(streams.warnings(timed))
         + [check.detail for check in all_checks if check.status == "undecided" and verdict == "pass"]
         + objections,
         mlperf_comparable=verdict == "pass" and closed and long_enough and not objections,
@@ -288,6 +289,7 @@ def performance(folder: RunFolder) -> Performance:
         within_limits=limits.share_within(folder.run, timed),
         failed=len(timed) - len(made),
         error_rate=(len(timed) - len(made)) / len(timed),
+        **streams.figures(folder.samples, timed),
         stages_s=stages or None,
         stall_s=timing.stall_s,
         client_lag_s=timing.usage.client_lag_s,
@@ -473,12 +475,12 @@ def _warnings(
     return list(dict.fromkeys(found))
 
 
-def _transcript_warnings(looped: Sequence[int], cut_off: Sequence[int]) -> list[str]:
+def _length_warnings(outputs: str, looped: Sequence[int], cut_off: Sequence[int]) -> list[str]:
     faults = {
         "repeat themselves in a loop, and the repeats do not count in tokens per second": looped,
         "were cut off by the limit on tokens": cut_off,
     }
-    return [f"Transcripts that {fault}: {_named(indices)}." for fault, indices in faults.items() if indices]
+    return [f"{outputs} that {fault}: {_named(indices)}." for fault, indices in faults.items() if indices]
 
 
 def _named(indices: Sequence[int]) -> str:

@@ -83,7 +83,7 @@ METRICS = {
     "overlap": replace(_REPLIES, label="Word overlap", tolerance=0.65),
     # MLPerf allows the same.
     "reply_length": replace(
-        _REPLIES, label="Reply length", unit=" characters", tolerance=0.1, two_sided=True
+        _REPLIES, label="Reply length", unit=" characters", tolerance=0.1, two_sided=True, by_sample=False
     ),
     "spoken_word_accuracy": Metric(
         "Word accuracy", _SPOKEN, "%", tolerance=0.01, gross_loss=0.05, complement="WER", seeded=True

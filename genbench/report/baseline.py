@@ -82,7 +82,8 @@ def losses(view: RunView) -> Losses | None:
         # A distance between whole sets does not say which sample is worse.
         if name in after.columns and name in before.columns and metric.module and not metric.needs_reference:
             change = after.shares(name) - before.shares(name)
-            loss = dict(zip(shared, -change if metric.higher_is_better else change, strict=True))
+            fell = change.sum() <= 0 if metric.two_sided else metric.higher_is_better
+            loss = dict(zip(shared, -change if fell else change, strict=True))
             lost = sorted((index for index in shared if loss[index] > NEGLIGIBLE), key=lambda i: -loss[i])
             gained = sum(bool(one < -NEGLIGIBLE) for one in loss.values())
             return Losses(scores, theirs, name, lost, gained, len(shared))

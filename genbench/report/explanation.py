@@ -93,6 +93,8 @@ def headline(result: Result) -> str:
         return f"{seconds(figures.latency_s.mean)} per {each}"
     if figures.replay:
         return f"p95 latency {seconds(figures.latency_s.p95)} over {figures.samples:,} requests"
+    if figures.output_tokens:
+        return f"{figure(figures.tokens_per_s, 4)} tokens per second"
     if figures.audio_s_per_s:
         return f"{figures.audio_s_per_s:,.1f} seconds of audio per second"
     return f"{figure(figures.samples_per_s, 4)} {task.unit}s per second"

@@ -6,7 +6,17 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from genbench import metrics
 from genbench.core.result import Check, Result
 from genbench.core.store import RunFolder
-from genbench.report import baseline, equipment, explanation, gallery, numbers, pages, speed, statistics
+from genbench.report import (
+    baseline,
+    equipment,
+    explanation,
+    gallery,
+    numbers,
+    pages,
+    speed,
+    statistics,
+    streams,
+)
 from genbench.report.blocks import (
     Block,
     Cell,
@@ -93,7 +103,7 @@ def headline_scores(task: Task | type[Task], scores: Container[str]) -> list[str
 
 
 def _figures(view: RunView) -> Iterator[Block]:
-    accuracy, tiles = view.result.accuracy, list(speed.tiles(view))
+    accuracy, tiles = view.result.accuracy, [*speed.tiles(view), *streams.tiles(view)]
     scores, detail = (
         accuracy.scores or {},
         accuracy.note or f"on {numbers.count(accuracy.samples or 0, view.task.unit)}",
@@ -251,6 +261,7 @@ SECTIONS: dict[Callable[[RunView], Iterable[Block]], tuple[Form, ...]] = {
     baseline.movement: ("page",),
     _figures: EVERYWHERE,
     speed.time_line: ("page",),
+    streams.turns: EVERYWHERE,
     speed.own_stages: EVERYWHERE,
     speed.gpus: ("terminal", "page"),
     _checks: ("markdown", "page"),

@@ -50,6 +50,7 @@ class Task(ABC):
     priced_count: ClassVar[int] = 1  # of the volume's units in that
 
     # Its kind of output.
+    outputs_name: ClassVar[str] = "Outputs"  # as a sentence begins with them
     suffix: ClassVar[str]  # of a saved output
     other_suffixes: ClassVar[tuple[str, ...]] = ()  # that other tools' outputs may have
     interchangeable_formats: ClassVar[bool] = False  # whether such tools save one output under several

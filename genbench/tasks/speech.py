@@ -21,7 +21,7 @@ class SpeechToText(Task):
     unit, volume_unit, priced_unit = "clip", "audio hours", "audio hour"
     work_unit, work_per_volume = "audio seconds", 3600
     suffix, other_suffixes = ".txt", subtitles.SUFFIXES
-    interchangeable_formats = True
+    outputs_name, interchangeable_formats = "Transcripts", True
     default_scenario = "offline"
     requests_at_once = 64
     default_metrics, main_scores = ("wer",), ("word_accuracy",)

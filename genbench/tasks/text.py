@@ -18,10 +18,12 @@ class TextGeneration(Task):
     options = ("prompts", "max_tokens", "template", "tokenizer")
     required = ("max_tokens",)
     known_sets = text_inputs.KNOWN
+    general_profile = "mini"
     own_inputs: ClassVar = {"max_tokens": 1024, "template": None}
     unit, work_unit, volume_unit = "request", "tokens", "tokens"
     priced_unit, priced_count = "million tokens", 1_000_000
     suffix, other_suffixes, interchangeable_formats = ".txt", (".md",), True
+    outputs_name = "Replies"
     streams, measures = True, ("ttft", "tpot")
     requests_at_once = 64
     gallery_size = (20, 10)
@@ -39,7 +41,7 @@ class TextGeneration(Task):
         return f"Turn {sample.inputs['turn']}: {text}" if "turn" in sample.inputs else text
 
     def produced(self, data: Any, tokens: int | None) -> float | None:
-        return tokens
+        return tokens and tokens * max(0, 1 - 2 * self.loop(data))  # as tokens/s leaves out a loop
 
     def times(
         self, data: Any, tokens: int | None, chunks: Sequence[tuple[float, float]], latency_s: float

@@ -115,8 +115,8 @@ class TextEngine:
 
     def _output(self, tokens: list[int], prompt_tokens: int) -> Output:
         ended = tokens[-1] in self.ends
-        if self.random:  # such tokens may be blank, or outside the tokenizer's vocabulary
-            reply = " ".join(map(str, tokens))
+        if self.random:  # such tokens may be blank, loop, or lie outside the tokenizer's vocabulary
+            reply = " ".join(f"{place}:{token}" for place, token in enumerate(tokens))
         else:
             reply = self.prompter.tokenizer.decode(tokens[: len(tokens) - ended], skip_special_tokens=True)
         return Output(
