@@ -86,7 +86,8 @@ def all_checks(run: Run, scores: Scores, figures: Accuracy) -> Iterator[Check]:
         )
     for kind, baseline in earlier.items():
         yield from (check.replace(against=kind) for check in checks.baseline(scores, baseline, rules))
-    yield from checks.ceilings(values, len(scores.samples))
+    if not run.target:  # which alone decides: MLPerf's own model often loops
+        yield from checks.ceilings(values, len(scores.samples))
     yield from checks.alignment(scores, rules)
     if figures.fidelity_db is not None and run.profile.fidelity_db is not None:
         check = checks.fidelity(figures.fidelity_db, run.profile.fidelity_db)

@@ -92,7 +92,6 @@ METRICS = {
     "pace": Metric("Pace", _SPOKEN, " letters/s", tolerance=0.1, by_sample=False, sufficient=False),
     "bandwidth": Metric("Bandwidth", _SPOKEN, " kHz", tolerance=0.1, by_sample=False, sufficient=False),
     "loops": replace(_FAULTS, label="Replies that loop"),
-    "echoes": replace(_FAULTS, label="Replies that echo the prompt", ceiling=90),
     "canned": replace(_FAULTS, label="Replies that copy another"),
     "clip": Metric("CLIP", "genbench.metrics.clip", tolerance=0.002, seeded=True),
     "fid": Metric(

@@ -19,7 +19,6 @@ from genbench.tasks import text, transcripts
 SHORT_ANSWER = 5  # words. Nobody gives a longer answer word for word, so only ROUGE scores it
 LOOPED_SHARE = 0.2  # of a reply that only repeats itself
 CANNED_CHARACTERS = 30  # a shorter reply may be the honest label of many prompts
-ECHO_CHARACTERS = 12
 ARTICLES = ("a", "an", "the")
 AGREEMENTS = ("agreement", "overlap")
 SHARED_WEIGHT = 0.1  # in the overlap, of a word in the opening that two replies share
@@ -44,18 +43,16 @@ class ReplyChecker(MeanChecker):
 
     def shares(self, sample: Sample, measurement: Measurement) -> Shares:
         reply, right = measurement["text"], sample.reference.get("text", "")
-        answer, prompt = _flat(text.answer(reply)), _flat(sample.prompt)
-        echoed = len(answer) >= min(ECHO_CHARACTERS, len(prompt)) > 0 and prompt.startswith(answer)
+        answer = text.answer(reply)
         shares: Shares = {
             "reply_length": (len(_flat(reply)), 1),
             "loops": (100 * (measurement["loop"] > LOOPED_SHARE), 1),
-            "echoes": (100 * (echoed and not _flat(right).startswith(answer)), 1),
         }
         if 0 < len(_bare(right)) <= SHORT_ANSWER:
             shares["exact_match"] = (100 * (_bare(answer) == _bare(right)), 1)
         if recorded := sample.reference.get("tool_calls"):
             theirs = Counter(one for call in recorded for one in _actions(**call["function"]))
-            ours = Counter(one for call in calls(text.answer(reply)) for one in _actions(*call))
+            ours = Counter(one for call in calls(answer) for one in _actions(*call))
             shares["tool_call_match"] = (100 * (ours & theirs).total() / (ours | theirs).total(), 1)
         return shares
 

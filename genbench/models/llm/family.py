@@ -82,6 +82,7 @@ class LanguageModel(Family):
             )
         if self.settings.tokenizer:
             raise InputError("--tokenizer is for a server or your own engine. Leave it out.")
+        _ = self.configuration  # a model that needs a login says so before any set of inputs is downloaded
 
     def check_samples(self, samples: Sequence[Sample]) -> None:
         name, config = self.settings.model_name, self.config.get_text_config(decoder=True)

@@ -88,6 +88,8 @@ class Counter:
         false = claim and is_visible(text) and claim > most + CALL_SPARE * text.count("<tool_call>")
         problem = f"is claimed to have {claim} tokens, but its text has {len(every)}" if false else None
         tokens = min(claim or len(ends), len(ends) + 1, self.max_tokens or len(ends) + 1)
+        if self._spell(list(output.token_ids), text):
+            tokens = len(output.token_ids)
         return replace(
             output,
             problem=output.problem or problem,
@@ -95,6 +97,12 @@ class Counter:
             token_ends=tuple(ends),
             cut_off=output.cut_off or (not claim and tokens == self.max_tokens),
         )
+
+    def _spell(self, ids: list[int], text: str) -> bool:
+        """Say whether these are the text's tokens, with at most an end token after them."""
+        if not (ids and self.tokenizer and 0 <= min(ids) <= max(ids) < self.tokenizer.get_vocab_size()):
+            return False
+        return text in self.tokenizer.decode_batch([ids, ids[:-1]], skip_special_tokens=False)
 
     def _ends(self, text: str) -> list[int]:
         """Return how many characters have been written at the end of each token."""
