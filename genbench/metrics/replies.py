@@ -49,7 +49,8 @@ class ReplyChecker(MeanChecker):
             "loops": (100 * (measurement["loop"] > LOOPED_SHARE), 1),
         }
         if 0 < len(_bare(right)) <= SHORT_ANSWER:
-            shares["exact_match"] = (100 * (_bare(answer) == _bare(right)), 1)
+            every = [right, *sample.reference.get("other_texts", ())]
+            shares["exact_match"] = (100 * (_bare(answer) in map(_bare, every)), 1)
         if recorded := sample.reference.get("tool_calls"):
             theirs = Counter(one for call in recorded for one in _actions(**call["function"]))
             ours = Counter(one for call in calls(answer) for one in _actions(*call))

@@ -14,17 +14,20 @@ from genbench.core import assets, cells
 from genbench.core.errors import InputError
 from genbench.core.records import AssetRecord, Sample
 from genbench.core.tables import Row, choose_column, read_rows, unused_columns
-from genbench.tasks import files
+from genbench.tasks import cnn_dailymail, files
 from genbench.tasks.base import InputSet
 
 BUNDLED = {"mini-text": "prompts/mini-text.txt"}
-KNOWN = (*BUNDLED,)
+KNOWN = (*BUNDLED, cnn_dailymail.NAME)
 MAX_CHARACTERS = 250_000_000  # of all the requests, each with its history
 
 # Names of the columns, from the surest to the least sure.
 PROMPTS = (("prompt", "prompts"), ("question", "instruction", "query"), ("input", "text"))
 CHATS = ("messages", "conversations", "conversation")
-ANSWERS = (("answer", "reference", "expected", "ideal"), ("target", "completion", "output", "response"))
+ANSWERS = (
+    ("answer", "answers", "reference", "expected", "ideal"),
+    ("target", "completion", "output", "response"),
+)
 SYSTEMS = ("system", "system_prompt")
 CONTEXTS = ("input", "context")  # what an instruction is to be applied to
 EXTRAS = (*SYSTEMS, "tools", "group")
@@ -45,12 +48,14 @@ Message = dict[str, Any]
 class Chat:
     row: Row  # its first, which holds any system prompt, tools and group
     messages: list[Message]
-    answer: str = ""
+    answers: Sequence[str] = ()  # any of which is right
     name: str = ""
 
 
 def load(source: str) -> InputSet:
     """Read a known set by its name, or else a file."""
+    if cnn_dailymail.recognises(source):
+        return cnn_dailymail.load(source)
     known = source in BUNDLED
     path = assets.bundled(BUNDLED[source]) if known else files.given_path(source, "prompts file", KNOWN)
     names = [*(name for tier in PROMPTS for name in tier), *CHATS, "role"]
@@ -85,7 +90,7 @@ def _chats(path: Path, rows: Sequence[Row]) -> tuple[list[Chat], list[str | None
             prompt = row.text(column) and "\n\n".join(filter(None, (row.text(column), row.text(context))))
             messages = [{"role": "user", "content": prompt}] if prompt else []
         if messages:
-            chats.append(Chat(row, messages, row.text(answers)))
+            chats.append(Chat(row, messages, _answers(row, answers)))
         else:
             empty.append(row)
     if not chats:
@@ -94,6 +99,16 @@ def _chats(path: Path, rows: Sequence[Row]) -> tuple[list[Chat], list[str | None
         f"Skipped {len(empty)} row(s) with no `{column}`; the first is {empty[0].where}." for _ in empty[:1]
     ]
     return chats, [column, answers, context], warnings
+
+
+def _answers(row: Row, column: str | None) -> list[str]:
+    """Return a cell's right answer, or its list of them, which SQuAD's layout has under `text`."""
+    cell = row.cells.get(column or "")
+    cell = cell["text"] if isinstance(cell, dict) and "text" in cell else cell
+    listed = [
+        str(one) if isinstance(one, bool) else one for one in (cell if isinstance(cell, list) else [cell])
+    ]
+    return [text for one in listed if (text := Row(row.where, {str(column): one}).text(column))]
 
 
 def _from_message_rows(rows: Sequence[Row]) -> list[Chat]:
@@ -135,8 +150,11 @@ def _messages(where: str, entry: dict[str, Any]) -> list[Message]:
     if results := _listed(row, "tool_results"):
         return [one for result in results for one in _messages(where, result | {"role": "tool"})]
     content, calls = entry.get("content", entry.get("value")), _listed(row, "tool_calls")
-    if speaker == "function_call":
-        content, calls = "", _listed(Row(where, {"value": f"[{content}]"}), "value")
+    if role == "user" and content is None:
+        raise InputError(f"{where}: a message of the user's has no `content`. Add it, or rename its text.")
+    if speaker == "function_call":  # one call or a list of them, as JSON text
+        listed = content if str(content).lstrip()[:1] == "[" else f"[{_content(where, content)}]"
+        content, calls = "", _listed(Row(where, {"value": listed}), "value")
     message: Message = {"role": role, "content": _content(where, content)}
     message |= {key: row.text(key) for key in MESSAGE_KEYS if row.text(key)}
     return [message | ({"tool_calls": [_call(where, call) for call in calls]} if calls else {})]
@@ -151,12 +169,33 @@ def _content(where: str, content: object) -> str:
     return "" if text is None else str(text).encode(errors="replace").decode()
 
 
-def _call(where: str, call: dict[str, Any]) -> dict[str, Any]:
-    function = call.get("function", call)
+def _function(where: str, entry: dict[str, Any]) -> dict[str, Any]:
+    """Return the function of a tool or of a call, which ShareGPT does not wrap."""
+    function = entry.get("function", entry)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise InputError(f"{where}: a tool call has no function's name. Write it as OpenAI's API does.")
+        raise InputError(
+            f"{where}: a tool or a call of one has no function's name. Write it as OpenAI's API does."
+        )
+    return function
+
+
+def _call(where: str, call: dict[str, Any]) -> dict[str, Any]:
+    function = _function(where, call)
     named = {"name": function["name"], "arguments": _content(where, function.get("arguments") or {})}
-    return {"id": call.get("id") or "call00000", "type": "function", "function": named}
+    return {"id": call.get("id"), "type": "function", "function": named}
+
+
+def _link_calls(messages: Sequence[Message]) -> None:
+    """Give calls and their results the ids that servers demand, where the recording has none."""
+    ids: list[str] = []
+    answered = 0
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            call["id"] = call["id"] or f"call{len(ids):05}"  # Mistral's template wants nine characters
+            ids.append(call["id"])
+        if message["role"] == "tool" and answered < len(ids):
+            message.setdefault("tool_call_id", ids[answered])
+            answered += 1
 
 
 def _samples(path: Path, chats: Sequence[Chat]) -> Iterator[Sample]:
@@ -167,9 +206,10 @@ def _samples(path: Path, chats: Sequence[Chat]) -> Iterator[Sample]:
         system = next(filter(None, map(chat.row.text, SYSTEMS)), None)
         opening = [{"role": "system", "content": system}] if system else []
         tools = [
-            tool if "function" in tool else {"type": "function", "function": tool}
+            {"type": "function", "function": _function(chat.row.where, tool)}
             for tool in _listed(chat.row, "tools")
         ]
+        _link_calls(chat.messages)
         for turn, end in enumerate(own, 1):
             history, reply = [*opening, *chat.messages[:end]], next(iter(chat.messages[end : end + 1]), {})
             if (characters := characters + sum(len(one["content"]) + 30 for one in history)) > MAX_CHARACTERS:
@@ -181,8 +221,10 @@ def _samples(path: Path, chats: Sequence[Chat]) -> Iterator[Sample]:
             inputs = {"prompt": prompt, "messages": history if len(history) > 1 else None, "tools": tools}
             if recorded:
                 inputs |= {"conversation": chat.name or str(number), "turn": turn}
-            right = chat.answer or ("" if recorded or "tool_calls" in reply else reply.get("content"))
-            reference = {"text": right, "tool_calls": reply.get("tool_calls")}
+            right, *others = chat.answers or [
+                "" if recorded or "tool_calls" in reply else reply.get("content")
+            ]
+            reference = {"text": right, "other_texts": others, "tool_calls": reply.get("tool_calls")}
             yield Sample(
                 index=index,
                 inputs={name: value for name, value in inputs.items() if value},
@@ -204,4 +246,4 @@ def _turns(chat: Chat) -> list[int]:
         raise InputError(
             f"{chat.row.where}: no message of the user's awaits a reply. Add one, or delete the row."
         )
-    return ends[-1:] if chat.answer else ends
+    return ends[-1:] if chat.answers else ends

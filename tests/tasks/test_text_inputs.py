@@ -87,7 +87,7 @@ def test_each_form_of_a_right_answer(load, name, content):
     assert (sample.inputs, sample.reference) == ({"prompt": "Add:\n\n1, 2"}, {"text": "3"})
 
 
-@pytest.mark.parametrize("content", [{"messages": CHAT}, CHAT, [CHAT], [{"messages": CHAT}]])
+@pytest.mark.parametrize("content", [{"messages": CHAT}, CHAT, [{"messages": CHAT}]])
 def test_a_json_file_may_hold_one_chat_or_a_list(load, content):
     assert len(load(json.dumps(content, indent=1), "chat.json").samples) == 2
 

@@ -68,12 +68,13 @@ def _load(source: str) -> Tokenizer:
 
 
 class Counter:
-    """Counts with the settings' tokenizer, or else with Whisper's, which is installed and knows many languages."""
+    """Counts with the settings' tokenizer, or else with whichever of Whisper's two gives the fewer tokens."""
 
     def __init__(self, settings: Settings) -> None:
         self.max_tokens = settings.generation.max_tokens
         self.tokenizer = _load(settings.tokenizer) if settings.tokenizer else None
-        self.stand_in = None if self.tokenizer else whisper_module("tokenizer").get_encoding("multilingual")
+        names = () if self.tokenizer else ("gpt2", "multilingual")
+        self.general = [whisper_module("tokenizer").get_encoding(name) for name in names]
 
     def counted(self, output: Output) -> Output:
         """Return a reply with the tokens that its text bears out. Its own `tokens` is the system's claim, if any.
@@ -108,8 +109,10 @@ class Counter:
         """Return how many characters have been written at the end of each token."""
         if self.tokenizer:
             return [end for _, end in self.tokenizer.encode(text, add_special_tokens=False).offsets]
-        assert self.stand_in
-        starts = self.stand_in.decode_with_offsets(self.stand_in.encode_ordinary(text))[1]
+        encoding, ids = min(
+            ((one, one.encode_ordinary(text)) for one in self.general), key=lambda pair: len(pair[1])
+        )
+        starts = encoding.decode_with_offsets(ids)[1]
         ends = [*starts[1:], len(text)]  # tokens that share a character all end with it
         return [max(end, start + 1) for start, end in zip(starts, ends, strict=False)]
 
