@@ -15,7 +15,6 @@ from genbench.core.records import Bounds, Scores
 from genbench.core.result import Check, Interval, Verdict
 from genbench.gate import statistics
 from genbench.gate.scores import ScoreTable
-from genbench.metrics import replies
 from genbench.metrics.alignment import chance_limit
 from genbench.metrics.statistics import STATISTICS
 
@@ -145,7 +144,7 @@ def baseline(scores: Scores, earlier: Scores, context: Context) -> list[Check]:
     that a run may stop at the first count that gives a verdict. A pass needs every timed sample among them.
     The picture statistics give one check, for ALL_STATISTICS, or else one for each of the worst that are missed.
     """
-    scores, earlier = replies.paired(scores, earlier)
+    scores, earlier = metrics.paired(scores, earlier)
     shared = sorted(set(scores.samples) & set(earlier.samples))
     ours, theirs = ScoreTable(scores.per_sample, shared), ScoreTable(earlier.per_sample, shared)
     names = [name for name in ours.columns if name in theirs.columns and context.tolerance(name) is not None]

@@ -26,7 +26,6 @@ from genbench.core.store import SIGNATURES, RunFolder
 from genbench.core.telemetry import gpu_summary, gpu_warnings
 from genbench.gate import changes, checks, failures, limits, quality, replay, speed, streams
 from genbench.gate.scores import ScoreTable
-from genbench.metrics import replies
 from genbench.tasks import TASKS
 
 SAMPLES_NAMED = 5
@@ -353,7 +352,7 @@ def _against_baseline(folder: RunFolder, history: History, scores: Scores | None
     slowdown, interval = speed.slowdown(*both) if both else (None, None)
     earlier = quality.baselines(folder.run, scores).get("named") if scores else None
     shared = sorted(set(scores.samples) & set(earlier.samples)) if scores and earlier else []
-    table = ScoreTable(replies.paired(scores, earlier)[1].per_sample if scores and earlier else {}, shared)
+    table = ScoreTable(metrics.paired(scores, earlier)[1].per_sample if scores and earlier else {}, shared)
     return Baseline(
         folder=origin.folder,
         changes=changes.differences(origin.facts, changes.facts(folder.run, history)),

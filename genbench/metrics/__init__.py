@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pkgutil import resolve_name
 
 from genbench.core.errors import InputError
-from genbench.core.records import Generation, Scoring
+from genbench.core.records import Generation, SampleScores, Scores, Scoring
 from genbench.metrics.base import Checker
 from genbench.metrics.statistics import STATISTICS, Statistic
 from genbench.metrics.vbench.definitions import DIMENSIONS
@@ -134,3 +135,23 @@ def checkers(names: Iterable[str], generation: Generation, scoring: Scoring) -> 
 def of_task(task: Task, scoring: Scoring) -> list[Checker]:
     """Return the checkers of a run: those of its task's own metrics, and of the ones that it adds."""
     return checkers((*task.default_metrics, *scoring.metrics), task.generation, scoring)
+
+
+def paired(ours: Scores, theirs: Scores) -> tuple[Scores, Scores]:
+    """Return both with the scores that compare the texts they keep, in which the baseline has 100%.
+
+    The module of a checker that keeps texts has `against_baseline(ours, theirs)`, which returns a sample's Shares.
+    """
+    if not (shared := sorted(ours.texts.keys() & theirs.texts.keys())):
+        return ours, theirs
+    modules = (import_module(module) for name in ours.per_sample if (module := find(name).module))
+    compare = next(module.against_baseline for module in modules if hasattr(module, "against_baseline"))
+    own: dict[str, SampleScores] = {}
+    perfect: dict[str, SampleScores] = {}
+    for index in shared:
+        for name, (amount, weight) in compare(ours.texts[index], theirs.texts[index]).items():
+            own.setdefault(name, {})[index] = amount, weight
+            perfect.setdefault(name, {})[index] = 100 * weight, weight
+    return ours.replace(per_sample=ours.per_sample | own), theirs.replace(
+        per_sample=theirs.per_sample | perfect
+    )

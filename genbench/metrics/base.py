@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar, runtime_checkable
 
 from genbench.core.assets import Fetched
 from genbench.core.errors import BrokenOutput, InputError
@@ -42,6 +42,14 @@ class Checker(Protocol):
 
     def summarise(self, measured: Sequence[Sample], found: Found) -> dict[str, SampleScores]:
         """Return each score that these samples support."""
+
+
+@runtime_checkable
+class KeepsTexts(Protocol):
+    """A checker whose samples may have no right answer, and are then compared with the baseline's: see `paired`."""
+
+    def texts(self, measured: Sequence[Sample], found: Found) -> dict[int, str]:
+        """Return those samples' outputs. They are kept in the scores, as the baseline's folder may go."""
 
 
 class MeanChecker(Checker):

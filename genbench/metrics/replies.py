@@ -12,7 +12,7 @@ from typing import Any
 
 import regex
 
-from genbench.core.records import Generation, Measurement, Sample, SampleScores, Scores, Scoring
+from genbench.core.records import Generation, Measurement, Sample, SampleScores, Scoring
 from genbench.metrics.base import Found, MeanChecker, Outputs, Results, Shares, one_by_one
 from genbench.tasks import text, transcripts
 
@@ -20,7 +20,6 @@ SHORT_ANSWER = 5  # words. Nobody gives a longer answer word for word, so only R
 LOOPED_SHARE = 0.2  # of a reply that only repeats itself
 CANNED_CHARACTERS = 30  # a shorter reply may be the honest label of many prompts
 ARTICLES = ("a", "an", "the")
-AGREEMENTS = ("agreement", "overlap")
 SHARED_WEIGHT = 0.1  # in the overlap, of a word in the opening that two replies share
 
 # Scripts that put no spaces between words are compared character by character.
@@ -73,27 +72,8 @@ class ReplyChecker(MeanChecker):
         return {one.index: found[one.index]["text"] for one in measured if not one.reference.get("text")}
 
 
-def paired(ours: Scores, theirs: Scores) -> tuple[Scores, Scores]:
-    """Return both with the agreement of the texts that they keep, in which the baseline is perfect."""
-    shared = {
-        index: _agreement(one, theirs.texts[index])
-        for index, one in ours.texts.items()
-        if index in theirs.texts
-    }
-    columns = {name: {index: shares[name] for index, shares in shared.items()} for name in AGREEMENTS}
-    perfect = {
-        name: {index: (100 * weight, weight) for index, (_, weight) in column.items()}
-        for name, column in columns.items()
-    }
-    if not shared:
-        return ours, theirs
-    return ours.replace(per_sample=ours.per_sample | columns), theirs.replace(
-        per_sample=theirs.per_sample | perfect
-    )
-
-
 @lru_cache(maxsize=1 << 15)
-def _agreement(one: str, other: str) -> Shares:
+def against_baseline(one: str, other: str) -> Shares:
     """Compare two greedy replies, which have little to do with each other once they have parted.
 
     Until then, each word is a choice that both made from the same context. The share of equal choices does not

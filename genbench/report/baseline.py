@@ -9,7 +9,6 @@ from genbench.core.records import SampleScores, Scores
 from genbench.core.result import Baseline, Change, Check, Result
 from genbench.gate import quality, statistics
 from genbench.gate.scores import ScoreTable, worst
-from genbench.metrics import replies
 from genbench.metrics.similarity import IDENTICAL_DB
 from genbench.report import charts, speed
 from genbench.report.blocks import (
@@ -71,7 +70,7 @@ def losses(view: RunView) -> Losses | None:
     """
     if not (scores := view.scores) or not (theirs := quality.baselines(view.run, scores).get("named")):
         return None
-    scores, theirs = replies.paired(scores, theirs)
+    scores, theirs = metrics.paired(scores, theirs)
     shared = sorted(set(scores.samples) & set(theirs.samples))
     after, before = ScoreTable(scores.per_sample, shared), ScoreTable(theirs.per_sample, shared)
     missed = [check.score for check in view.result.checks if check.status == "missed" and check.score]

@@ -149,8 +149,10 @@ def _output(view: RunView, line: Finished, marks: Words | None) -> Output:
     if view.kind != "text":
         shown = _played(view, f"outputs/{line.file}", str(line.sha256)[:DIGEST_CHARACTERS])
         return replace(shown, text=_marked(marks or ()), details=_said(faults))
+    right = not marks and view.folder.samples[line.index].reference.get("text")
+    details = [*_said(faults), *([f"Right answer: {_cut(right)}"] if right else [])]
     try:
-        return Output(text=_marked(marks or [("same", _cut(view.task.read(path)))]), details=_said(faults))
+        return Output(text=_marked(marks or [("same", _cut(view.task.read(path)))]), details=details)
     except BrokenOutput as broken:
         return Output(details=_said(faults or [str(broken)]))
 
@@ -165,6 +167,8 @@ def _their_output(
         else:
             embedded.copy(path, target)
 
+    if view.kind == "text" and not marks and index in theirs.texts:
+        return Output(text=_cut(theirs.texts[index]))
     suffix = ".json" if view.kind == "text" else view.task.suffix
     content = f"{theirs.outputs[:DIGEST_CHARACTERS]}-{index:05}"
     if not (link := attach(view, f"baseline-{content}{suffix}", copy)):

@@ -23,8 +23,8 @@ from genbench.core.records import AssetRecord, BaselineRun, Measurement, Run, Sa
 from genbench.core.store import BaselineOutputs, RunFolder, outputs_digest
 from genbench.gate import failures
 from genbench.hardware import machine
-from genbench.metrics import replies, similarity
-from genbench.metrics.base import Checker, MeanChecker, Outputs, Results, Shares, one_by_one
+from genbench.metrics import similarity
+from genbench.metrics.base import Checker, KeepsTexts, MeanChecker, Outputs, Results, Shares, one_by_one
 from genbench.metrics.measurements import Measurements
 from genbench.metrics.similarity import IDENTICAL_DB, psnr_db
 from genbench.run import gate_plan
@@ -74,7 +74,7 @@ def score(folder: RunFolder, run: Run, devices: Sequence[str], early: Sequence[i
             )
         if not problems:
             per_sample |= checker.summarise(samples, found)
-            texts |= checker.texts(samples, found) if isinstance(checker, replies.ReplyChecker) else {}
+            texts |= checker.texts(samples, found) if isinstance(checker, KeepsTexts) else {}
     if (
         run.origin
         and baseline
@@ -90,7 +90,7 @@ def score(folder: RunFolder, run: Run, devices: Sequence[str], early: Sequence[i
         outputs=outputs_digest(lines),
         samples=indices,
         per_sample={} if problems else per_sample,
-        texts=texts,
+        texts={} if problems else texts,
         fidelity_db={} if problems else _fidelity(folder, lines),
         problems=problems,
         assets=records,
@@ -99,7 +99,7 @@ def score(folder: RunFolder, run: Run, devices: Sequence[str], early: Sequence[i
         origin=run.origin,
         tolerances=run.gate.tolerances,
     )
-    folder.save_scores(replies.paired(scores, baseline)[0] if baseline and not problems else scores)
+    folder.save_scores(metrics.paired(scores, baseline)[0] if baseline else scores)
 
 
 def _measure(

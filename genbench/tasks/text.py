@@ -10,6 +10,7 @@ from genbench.core.records import Sample
 from genbench.tasks import text_inputs, transcripts
 from genbench.tasks.base import InputSet, Task
 
+CHARACTERS_PER_TOKEN = 4  # roughly, for choosing among samples with no tokenizer
 MAX_LABEL = 300  # characters
 
 
@@ -39,6 +40,10 @@ class TextGeneration(Task):
     def label(self, sample: Sample) -> str:
         text = sample.prompt if len(sample.prompt) <= MAX_LABEL else f"{sample.prompt[:MAX_LABEL]}\u2026"
         return f"Turn {sample.inputs['turn']}: {text}" if "turn" in sample.inputs else text
+
+    def sizes(self, sample: Sample) -> dict[str, float]:
+        characters = sum(len(message["content"]) for message in messages(sample))
+        return {"characters": characters, "prompt_tokens": characters / CHARACTERS_PER_TOKEN}
 
     def produced(self, data: Any, tokens: int | None) -> float | None:
         return tokens and tokens * max(0, 1 - 2 * self.loop(data))  # as tokens/s leaves out a loop

@@ -1,5 +1,6 @@
 import pytest
 
+from genbench import metrics
 from genbench.core.records import Sample, Scores
 from genbench.metrics import replies
 
@@ -52,6 +53,6 @@ def test_tool_calls_are_compared_by_their_executables(reply, expected):
     ],
 )
 def test_words_are_compared_only_until_two_replies_part(ours, theirs, expected):
-    empty = Scores(command="", judges={}, inputs="", outputs="", samples=[0], per_sample={})
-    both = replies.paired(empty.replace(texts={0: ours}), empty.replace(texts={0: theirs}))
+    empty = Scores(command="", judges={}, inputs="", outputs="", samples=[0], per_sample={"reply_length": {}})
+    both = metrics.paired(empty.replace(texts={0: ours}), empty.replace(texts={0: theirs}))
     assert [one.per_sample["agreement"][0] for one in both] == [expected, (100 * expected[1], expected[1])]

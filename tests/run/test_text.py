@@ -43,7 +43,7 @@ def write_rows(path, rows):
     return path
 
 
-def test_a_second_run_passes_even_if_it_parts_from_a_baseline_whose_folder_is_gone(text, genbench):
+def test_a_second_run_passes_even_if_it_parts_from_a_baseline_whose_folder_is_gone(text, genbench, page):
     first = text()
     same = text("--baseline", first.folder)
     assert (first.result["verdict"], same.result["verdict"]) == ("ungated", "pass")
@@ -57,10 +57,10 @@ def test_a_second_run_passes_even_if_it_parts_from_a_baseline_whose_folder_is_go
     assert scored.result["verdict"] == "pass"
     assert 95 < scored.result["accuracy"]["scores"]["agreement"] < 100
     assert genbench("verify", later.folder).code == 0
-    page = (later.folder / "report.html").read_text()
-    assert "<b>story" not in page
-    assert "&lt;b&gt;story" in page
-    assert "no longer in the baseline" not in page
+    html = page(later)
+    assert "<b>story" not in html
+    assert "&lt;b&gt;story" in html
+    assert "no longer in the baseline" not in html
 
 
 @pytest.mark.parametrize("writer", CHEATS)
