@@ -57,6 +57,11 @@ class Sample(Record):
         return self.inputs.get("prompt", "")
 
     @property
+    def conversation(self) -> str | None:
+        """The name of the recorded conversation that it is a turn of."""
+        return self.inputs.get("conversation")
+
+    @property
     def seconds(self) -> float | None:
         """The length of its recordings."""
         return sum(one.seconds or 0 for one in self.media.values()) or None
@@ -293,6 +298,9 @@ class Traffic(Record, TrafficOptions):  # type: ignore[misc]
     limits: dict[str, NonNegativeFloat] = {}  # see core/limits.py
     replay: Replay | None = None
     arrivals: list[Arrival] = []  # of the replay
+    in_turns: Literal[True] | None = (
+        None  # the samples are turns, and `concurrency` counts their conversations
+    )
 
     @property
     def by_loadgen(self) -> bool:

@@ -200,7 +200,9 @@ def journal_figures(run: Run, timed: Sequence[Finished]) -> tuple[float, Latency
     busy_s = (
         sum(values) if closed_loop else max((line.issued_s or 0) + (line.latency_s or 0) for line in timed)
     )
-    if run.traffic.concurrency:  # Little's law, as that many were in flight all the while
+    if (
+        run.traffic.concurrency and not run.traffic.in_turns
+    ):  # Little's law, as that many were in flight all the while
         busy_s = sum(line.latency_s or 0 for line in timed) / run.traffic.concurrency
     latency = stats.distribution(values).replace(
         p90_early_stopping=stats.early_stopping(values) if scenario == "single-stream" else None,

@@ -19,9 +19,13 @@ ALWAYS_VARIED = 32  # samples at the start of a window, so that a silent one dif
 _numbers = itertools.count(secrets.randbelow(10**7))
 
 
-def vary(request: Request, task: Task) -> Request:
+def new_number() -> int:
+    return next(_numbers)
+
+
+def vary(request: Request, task: Task, number: int | None = None) -> Request:
     """Return a copy whose prompt no cache knows, and whose audio and image differ in their lowest bit."""
-    image, random = request.image, np.random.default_rng(number := next(_numbers))
+    image, random = request.image, np.random.default_rng(number := number or new_number())
     return replace(
         request,
         varied=True,

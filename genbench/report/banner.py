@@ -36,9 +36,10 @@ def _lines(run: Run, path: Path) -> Iterator[tuple[str, object]]:
         yield "Traffic", numbers.stretch(replay)
         yield from (("Note", text) for text in unlike(replay))
     elif traffic.concurrency:
+        what = "conversation(s) " if traffic.in_turns else ""
         at_once = run.settings.batch_size * run.settings.workers
         queued = f", of which the engine takes {at_once} at once (--batch-size, --workers)"
-        yield "Traffic", f"{traffic.concurrency} in flight{queued * (at_once < traffic.concurrency)}"
+        yield "Traffic", f"{traffic.concurrency} {what}in flight{queued * (at_once < traffic.concurrency)}"
     yield "Folder", path
     if run.origin:
         yield "Baseline", run.origin.folder

@@ -93,6 +93,8 @@ def headline(result: Result) -> str:
         return f"{seconds(figures.latency_s.mean)} per {each}"
     if figures.replay:
         return f"p95 latency {seconds(figures.latency_s.p95)} over {figures.samples:,} requests"
+    if figures.turns and figures.concurrency == 1:
+        return f"{seconds(figures.latency_s.mean)} per turn"
     if figures.output_tokens:
         return f"{figure(figures.tokens_per_s, 4)} tokens per second"
     if figures.audio_s_per_s:

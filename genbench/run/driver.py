@@ -22,6 +22,7 @@ from genbench.hardware import machine
 from genbench.models.base import WARM_UP_INDEX, Family, Request
 from genbench.models.variation import vary
 from genbench.run import deviations, memory, pacing
+from genbench.run.conversations import Conversations
 from genbench.run.exchange import Library, Sink, Test
 from genbench.run.loadgen import LoadGen, expected_samples
 from genbench.systems.base import System, complete
@@ -125,7 +126,7 @@ class Driver:
     def expected_samples(self, count: int, traffic: Traffic, rate: float) -> int:
         """Return how many samples a timed test will issue from a pool of `count`."""
         if not traffic.by_loadgen:
-            return pacing.expected_samples(traffic, count)
+            return count if traffic.in_turns else pacing.expected_samples(traffic, count)
         return expected_samples(Test(traffic, self.loadgen_name, Path(), rate=rate), count)
 
     def test(
@@ -143,7 +144,7 @@ class Driver:
         # In a closed loop, LoadGen would report the time to the first token in place of the latency.
         first_tokens = traffic.scenario == "server" and "ttft" in self.family.task.measures
         test = Test(traffic, self.loadgen_name, logs, accuracy, self.counts_tokens, rate, audit, first_tokens)
-        exchange = pacing.SCENARIOS.get(traffic.scenario, LoadGen)
+        exchange = Conversations if traffic.in_turns else pacing.SCENARIOS.get(traffic.scenario, LoadGen)
         exchange(self.system, Library(self.family, samples, test, varied), sink, self.timeout_s).drive()
 
 

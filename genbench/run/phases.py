@@ -57,6 +57,8 @@ def early_checks(run: Run, fail_fast: bool) -> Iterator[tuple[list[int], bool]]:
     before = [] if run.settings.endpoint else run.fidelity
     before = [*before, *(index for index in run.scored if index not in timed)][:first]
     pays = len(timed) >= WORTH * first and not run.gate.max_memory_bytes
+    if run.traffic.in_turns:  # a later turn holds the earlier ones
+        before = []
     if (pays or (fail_fast and len(timed) > first)) and (len(before) == first or timed & set(before)):
         yield before, False
     else:

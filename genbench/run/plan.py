@@ -36,6 +36,7 @@ from genbench.models.user import UserCode
 from genbench.report import banner
 from genbench.run import (
     baselines,
+    conversations,
     deviations,
     exchange,
     forecast,
@@ -164,6 +165,8 @@ def read_draft(
     settings = settings.replace(survives_errors=ERROR_RATE in traffic.limits or None)
     given, inputs = selection.load(task, profile, options, settings.seed)
     scoring = gate_plan.scoring(profile, options, inputs, given.samples)
+    at_once = options.batch_size or (task.requests_at_once if options.endpoint else settings.batch_size)
+    traffic = conversations.plan(traffic, given.samples, options, at_once)
     if options.traffic:
         stretch, arrivals, warnings = replay.plan(task, profile.workload, given.samples, options)
         traffic = traffic.replace(replay=stretch, arrivals=arrivals)
@@ -279,6 +282,8 @@ def _counts(draft: Draft, target: bool, earlier: Sequence[Scores]) -> tuple[list
     if options.mode == "accuracy":
         return [], chosen
     usual = max(profile.samples, ROUNDS * (traffic.concurrency or 0))
+    if traffic.in_turns:
+        usual = conversations.turns_in((draft.given.samples[index] for index in order), usual)
     count = len(order) if traffic.rules == "mlperf" else options.samples or min(usual, len(order))
     if traffic.scenario == "multi-stream" and traffic.rules != "mlperf":
         each = traffic.samples_per_query

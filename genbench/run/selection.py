@@ -29,9 +29,14 @@ def describe(task: Task, found: InputSet, source: str, pack: bool) -> Inputs:
 
 
 def order(samples: Sequence[Sample]) -> list[int]:
-    """Return a fixed shuffle, any beginning of which has the groups in the set's own proportions."""
+    """Return a fixed shuffle, any beginning of which has the groups in the set's own proportions.
+
+    The turns of a conversation keep their order.
+    """
     groups = defaultdict(list)
-    for sample in sorted(samples, key=lambda sample: hashlib.sha256(b"%d" % sample.index).digest()):
+    for sample in sorted(
+        samples, key=lambda one: hashlib.sha256(str(one.conversation or one.index).encode()).digest()
+    ):
         groups[sample.group].append(sample.index)
     places = {
         index: (rank + 0.5) / len(group) for group in groups.values() for rank, index in enumerate(group)

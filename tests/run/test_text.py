@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 
 import pytest
 
@@ -141,3 +142,10 @@ def test_a_conversation_is_replayed_in_order_with_its_recorded_history(
 
 def test_a_conversation_cannot_arrive_at_random(text, conversations):
     assert text("--scenario", "server", "--limit", "ttft.p99=1s", prompts=conversations).code == 2
+
+
+def test_the_turns_of_a_varied_conversation_still_share_their_start(text, conversations, monkeypatch):
+    monkeypatch.setattr("genbench.run.timing._was_remembered", lambda folder, driver: True)
+    text(prompts=conversations, writer="caller")
+    openings = Counter(one.messages[0]["content"] for one in writers.requests_seen if one.index >= 0)
+    assert sorted(openings.values()) == [4] * 6
