@@ -170,7 +170,7 @@ def result(folder: RunFolder) -> Result:
         + [f"Left out of the scores, since every try failed: {_named(unanswered)}."] * bool(unanswered)
         + list(limits.too_few(run, timed, all_checks))
         + _length_warnings(TASKS[run.settings.workload].outputs_name, looped, cut_off)
-        + list(streams.warnings(timed))
+        + list(streams.warnings(run, history, timed))
         + [check.detail for check in all_checks if check.status == "undecided" and verdict == "pass"]
         + objections,
         mlperf_comparable=verdict == "pass" and closed and long_enough and not objections,

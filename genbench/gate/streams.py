@@ -7,8 +7,8 @@ from statistics import fmean, median
 from typing import Any
 
 from genbench.core import stats
-from genbench.core.history import Finished
-from genbench.core.records import Sample
+from genbench.core.history import Finished, History
+from genbench.core.records import Run, Sample
 from genbench.core.result import Turn
 
 STALL_RATIO, MIN_STALL_S = 5, 0.02
@@ -52,8 +52,11 @@ def _turn(number: int, lines: Sequence[Finished]) -> Turn:
     )
 
 
-def warnings(timed: Sequence[Finished]) -> Iterator[str]:
+def warnings(run: Run, history: History, timed: Sequence[Finished]) -> Iterator[str]:
     """Say so if TTFT or TPOT is not what a reader would take it for."""
+    read = history.engine.read if history.engine else ()
+    if "prompt" in read and "messages" not in read and any("messages" in one.inputs for one in run.samples):
+        yield "Your engine never read request.messages, so it answered each last prompt without the chat before it."
     replies = [line for line in timed if "tpot" in line.times_s and (line.tokens or 0) > 2]
     streamed = [gaps for line in replies if (gaps := _gaps(line))]
     if 2 * len(streamed) < len(replies):

@@ -61,7 +61,7 @@ class ReplyChecker(MeanChecker):
         canned: SampleScores = {}
         for sample in measured:
             other = first.setdefault(reply := _flat(found[sample.index]["text"]), sample)
-            differ = other.inputs != sample.inputs and not (
+            differ = text.messages(other) != text.messages(sample) and not (
                 sample.reference and other.reference == sample.reference
             )
             canned[sample.index] = (100 * (differ and len(reply) >= CANNED_CHARACTERS), 1)

@@ -227,7 +227,7 @@ def _samples(path: Path, chats: Sequence[Chat]) -> Iterator[Sample]:
             reference = {"text": right, "other_texts": others, "tool_calls": reply.get("tool_calls")}
             yield Sample(
                 index=index,
-                inputs={name: value for name, value in inputs.items() if value},
+                inputs={name: value for name, value in inputs.items() if value or name == "prompt"},
                 reference={name: value for name, value in reference.items() if value},
                 group=chat.row.text("group"),
             )

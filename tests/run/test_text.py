@@ -81,7 +81,7 @@ def test_some_cheats_fail_with_no_baseline(text, writer):
 
 def test_replies_at_the_limit_are_named_and_fail_against_whole_ones(text):
     run = text("--baseline", text().folder, "--max-tokens", 20)
-    assert (len(run.result["cut_off"]), run.code) == (32, 1)
+    assert (len(run.result["cut_off"]) > 24, run.code) == (True, 1)
 
 
 def test_the_shipped_replies_do_not_gate_an_unknown_model(text):

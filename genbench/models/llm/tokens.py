@@ -1,5 +1,6 @@
 """Counts the tokens in a reply of a server or of a user's engine. It imports no torch."""
 
+import math
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
@@ -88,15 +89,17 @@ class Counter:
         most = (CLAIM_SHARE if self.tokenizer else STAND_IN_CLAIM_SHARE) * len(every) + CLAIM_SPARE
         false = claim and is_visible(text) and claim > most + CALL_SPARE * text.count("<tool_call>")
         problem = f"is claimed to have {claim} tokens, but its text has {len(every)}" if false else None
-        tokens = min(claim or len(ends), len(ends) + 1, self.max_tokens or len(ends) + 1)
+        tokens = min(claim or len(ends), len(ends) + 1)
         if self._spell(list(output.token_ids), text):
             tokens = len(output.token_ids)
+        # An engine does not say why it stopped, and one that ignores the limit may go far beyond it.
+        at_limit = not claim and 0 <= len(every) - (self.max_tokens or math.inf) <= tokens / 10
         return replace(
             output,
             problem=output.problem or problem,
             tokens=tokens,
             token_ends=tuple(ends),
-            cut_off=output.cut_off or (not claim and tokens == self.max_tokens),
+            cut_off=output.cut_off or at_limit,
         )
 
     def _spell(self, ids: list[int], text: str) -> bool:
