@@ -22,5 +22,5 @@ def remake(name: str) -> None:
 
 
 if __name__ == "__main__":
-    for workload in sys.argv[1:] or ("video", "image", "speech"):
+    for workload in sys.argv[1:] or ("video", "image", "speech", "text"):
         remake(workload)

@@ -36,7 +36,7 @@ def _lines(run: Run, path: Path) -> Iterator[tuple[str, object]]:
         yield "Traffic", numbers.stretch(replay)
         yield from (("Note", text) for text in unlike(replay))
     elif traffic.concurrency:
-        what = "conversation(s) " if traffic.in_turns else ""
+        what = f"conversation{'s' * (traffic.concurrency > 1)} " if traffic.in_turns else ""
         at_once = run.settings.batch_size * run.settings.workers
         queued = f", of which the engine takes {at_once} at once (--batch-size, --workers)"
         yield "Traffic", f"{traffic.concurrency} {what}in flight{queued * (at_once < traffic.concurrency)}"
