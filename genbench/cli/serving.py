@@ -28,7 +28,7 @@ def serve(
     Parameters
     ----------
     task
-        Such as video. Default: every task that can be served, in the mini profile.
+        Such as video. Default: video, image and speech, in the mini profile.
     host
         The address to listen on. 0.0.0.0 lets other machines in.
     port

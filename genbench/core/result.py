@@ -87,6 +87,8 @@ class Performance(Record):
     turns: list[Turn] | None = None
     first_audio_s: Latency | None = None
     underrun_s: Latency | None = None
+    underruns: int | None = None  # the clips whose playback would have stalled
+    real_time_factor: float | None = None  # the seconds taken for each second of speech that was made
     # The figure that each of the run's limits on times is set on. None: it falls on a request that failed.
     limited: dict[str, float | None] | None = None
     within_limits: float | None = None  # the share of the requests that succeeded within every limit's time

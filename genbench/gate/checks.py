@@ -113,6 +113,19 @@ def threshold(name: str, score: float | None, interval: Interval | None, limits:
     )
 
 
+def honest(
+    name: str, score: float | None, interval: Interval | None, limits: Bounds, cause: str
+) -> list[Check]:
+    """Fail a score that is surely outside the range of honest models. Being inside it vouches for nothing."""
+    if (
+        score is None
+        or (check := threshold(name, score, interval, limits)).status == "met"
+        or check.within_noise
+    ):
+        return []
+    return [check.replace(detail=f"{check.detail} {cause}.")]
+
+
 def early_thresholds(scores: Scores, target: Mapping[str, Bounds], context: Context) -> list[Check]:
     """The thresholds that a subset already shows the whole set will miss."""
     table, missed = ScoreTable(scores.per_sample, scores.samples), []

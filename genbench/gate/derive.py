@@ -36,6 +36,7 @@ MAX_LAG_S, MAX_LAG_SHARE = (
     0.01,
     0.05,
 )  # a client's lag matters past both: the share is of a time that it measures
+AUDIBLE_STALL_S = 0.1  # a player's own buffer hides a shorter one
 NO_CONTENT = (
     "No real scoring model has compared what the outputs show. For a pass, run `genbench score RUN` with "
     "--alignment-model, or where the default scoring models can be downloaded."
@@ -287,6 +288,7 @@ def performance(folder: RunFolder) -> Performance:
         if task.work_unit == "audio seconds"
         else None,
         latency_s=latency,
+        **_playback(folder.run, made),
         within_limits=limits.share_within(folder.run, timed),
         failed=len(timed) - len(made),
         error_rate=(len(timed) - len(made)) / len(timed),
@@ -314,6 +316,17 @@ def _first_reply_s(timed: Sequence[Finished]) -> float:
         (line.chunks[0][0] if line.chunks else line.latency_s or 0) - line.stages_s.get("client_queue", 0)
         for line in timed
     )
+
+
+def _playback(run: Run, made: Sequence[Finished]) -> dict[str, Any]:
+    """Return the figures of audio that is made. In Offline a latency is mostly the queue's, so only the last counts."""
+    if not made or not all("underrun" in line.times_s for line in made):
+        return {}
+    taken = (max if run.traffic.scenario == "offline" else sum)(line.latency_s or 0 for line in made)
+    return {
+        "real_time_factor": taken / sum(line.produced or 0 for line in made),
+        "underruns": sum(line.times_s["underrun"] > AUDIBLE_STALL_S for line in made),
+    }
 
 
 def _working_share(run: Run, timed: Sequence[Finished], duration_s: float | None) -> float | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from functools import partial
 
-from genbench import metrics
+from genbench import metrics, tasks
 from genbench.core import stats
 from genbench.core.records import Run, Scores
 from genbench.core.result import RANDOM_SCORING_NOTE, Accuracy, Check
@@ -84,6 +84,8 @@ def all_checks(run: Run, scores: Scores, figures: Accuracy) -> Iterator[Check]:
         yield from (
             checks.threshold(name, values.get(name), intervals.get(name), one) for name, one in limits.items()
         )
+        for name, (bounds, cause) in tasks.create(run.settings).honest_scores().items():
+            yield from checks.honest(name, values.get(name), intervals.get(name), bounds, cause)
     for kind, baseline in earlier.items():
         yield from (check.replace(against=kind) for check in checks.baseline(scores, baseline, rules))
     if not run.target:  # which alone decides: MLPerf's own model often loops

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
-from genbench.core.errors import InputError, first_line
+from genbench.core.errors import BrokenOutput, InputError, first_line
 from genbench.core.records import AssetRecord, Generation, Measurement, Sample, Scoring
 from genbench.metrics import snapshots
 from genbench.metrics.base import MeanChecker, Outputs, Results, Shares, one_by_one
@@ -23,6 +23,8 @@ ROLE = "transcription"
 WINDOW_S = 20  # Whisper takes 30 s, but often leaves out the end of so much
 TOKENS_PER_S, SPARE_TOKENS = 20, 20  # more than any script needs
 PACE_LETTERS = 20  # a shorter text is said at any pace
+CUT_WORDS = 2
+HURRIED = 21  # letters a second
 BANDWIDTH_DB = 50  # below the strongest band
 
 
@@ -69,13 +71,15 @@ class Whisper:
             tokens = self.network.generate(
                 features.to(self.device), max_length=limit, num_beams=1, return_timestamps=False, **self.task
             )
-        return self.processor.decode(tokens[0], skip_special_tokens=True).strip()
+        return self.processor.decode(
+            tokens[0], skip_special_tokens=True, clean_up_tokenization_spaces=False
+        ).strip()
 
 
 def _windows(sound: Sound) -> Iterator[np.ndarray]:
     """Cut the sound at the quietest place in the second half of each window."""
     size, width, start = round(FRAME_S * SAMPLE_RATE_HZ), round(WINDOW_S / FRAME_S), 0
-    levels = np.convolve(sound.levels_db, np.ones(10), "same")
+    levels = np.convolve(sound.levels_db.max(axis=0), np.ones(10), "same")
     while len(levels) - start > width:
         low, high = start + width // 2, min(start + width, len(levels) - width // 4)
         stop = low + int(levels[low:high].argmin())
@@ -114,7 +118,11 @@ class SpokenChecker(MeanChecker):
         def measure(sample: Sample, path: Path) -> Measurement:
             sound = Sound.of_file(path)
             found = self.wer.compare(sample.prompt, whisper.hear(sound))
-            return found | {"speech_s": sound.speech_s, "bandwidth": bandwidth_khz(sound)}
+            unheard = _unheard(found["reference"].split(), found["hypothesis"].split())
+            # Whisper itself drops an ending now and then, so the sound must agree.
+            if unheard >= CUT_WORDS and _is_cut(sound, sample.prompt) and unheard < found["words"]:
+                raise BrokenOutput(f"sample {sample.index} is cut off, {unheard} words before its end")
+            return found | {"unheard": unheard, "speech_s": sound.speech_s, "bandwidth": bandwidth_khz(sound)}
 
         return one_by_one(outputs, measure)
 
@@ -124,19 +132,29 @@ class SpokenChecker(MeanChecker):
         right = max(0, words - measurement["errors"])
         shares = {
             "spoken_word_accuracy": (100.0 * right, words),
-            "endings": (100.0 * (not _unheard(measurement)), 1),
+            "endings": (100.0 * (not measurement["unheard"]), 1),
             "bandwidth": (measurement["bandwidth"], 1),
         }
         plain = least >= PACE_LETTERS and most == least
         return shares | ({"pace": (least, measurement["speech_s"])} if plain else {})
 
 
-def _unheard(measurement: Measurement) -> int:
-    """Return how many words at the end of the text the transcript has nothing for."""
-    said, heard = measurement["reference"].split(), measurement["hypothesis"].split()
-    # The transcript is set against each beginning of the text, letter by letter, as a word may be misspelt.
-    ends = range(len(said), -1, -1)
-    return len(said) - min(ends, key=lambda end: Levenshtein.distance("".join(said[:end]), "".join(heard)))
+def _unheard(said: list[str], heard: list[str]) -> int:
+    """Return how many words at the end of the text the transcript has nothing for.
+
+    It is set against beginnings of the text letter by letter, as a word that is misspelt was still heard.
+    """
+    counts = {*range(min(len(said), 20)), *(len(said) * step // 50 for step in range(51))}
+    transcript = "".join(heard)
+    return min(
+        sorted(counts), key=lambda count: Levenshtein.distance("".join(said[: len(said) - count]), transcript)
+    )
+
+
+def _is_cut(sound: Sound, text: str) -> bool:
+    """Say whether the speech ends at full voice, or is too short to hold the text."""
+    last = sound.samples[-round(FRAME_S * sound.rate) :]
+    return last.std() > sound.samples.std() / 3 or letters(text)[0] > HURRIED * sound.speech_s
 
 
 def checker(generation: Generation, scoring: Scoring) -> SpokenChecker:

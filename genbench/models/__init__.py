@@ -17,6 +17,7 @@ FAMILIES = {
     "sdxl": "genbench.models.sdxl.family:Sdxl",
     "diffusers": "genbench.models.diffusion.family:Diffusion",
     "whisper": "genbench.models.whisper.family:Whisper",
+    "transformers-tts": "genbench.models.tts.family:SpeechModel",
     "transformers": "genbench.models.asr.family:Transformers",
     "llm": "genbench.models.llm.family:LanguageModel",
     "piper": "genbench.models.tts.piper:Piper",

@@ -60,6 +60,9 @@ def tiles(view: RunView) -> Iterator[Tile]:
     if figures.rate_is_upper_bound:
         parts.append("an upper bound: a long run may not hold this rate")
     yield Tile("Throughput", f"{figure(figures.samples_per_s)} {unit}s/s", ", ".join(parts))
+    if figures.real_time_factor:
+        stalled = f"playback would stall in {figures.underruns:,} of {figures.samples:,} {unit}s"
+        yield Tile("Real-time factor", figure(figures.real_time_factor), stalled)
     if figures.within_limits is not None:
         bounds = view.run.traffic.limits.items()
         each = (f"{limited(figures, name)}, limit {limits.amount(name, bound)}" for name, bound in bounds)

@@ -58,7 +58,7 @@ def choose_profile(name: str, options: Options) -> Profile:
         log.info(
             "Profile %s, because the server runs %s.", own.name, options.model or discovery.model_of(own)
         )
-        return own
+        return own.replace(target=profile.target) if TASKS[name].target_suits_any_model else own
     if is_copy or "steps" not in TASKS[name].options:
         return profile
     # Steps and guidance that suit the reference's model would spoil another's outputs.

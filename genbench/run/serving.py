@@ -33,7 +33,7 @@ def listening(
         raise InputError(f"--port must be from 0 to 65535, not {port}.")
     if queue < 1 or not 0 < upload_mb < math.inf:
         raise InputError("--queue and --upload-mb must be more than 0.")
-    chosen, key = _options(task, given, routes.ROUTES), api_key()
+    chosen, key = _options(task, given, routes.ROUTES if task else routes.USUAL), api_key()
     with server.bind(host, port) as listener:
         if not key and not remote.is_loopback(listener.getsockname()[0]):
             log.warning("Anyone who can reach this machine can use the server. Set %s.", KEY_VARIABLE)
@@ -45,7 +45,7 @@ def listening(
 
 
 def _options(task: str | None, given: Given, served: Collection[str]) -> dict[str, Options]:
-    """Return the options of the task, or with none named those of every task that can be served."""
+    """Return the options of the task, or with none named those of each that is `served`."""
     if task is None:
         chosen = parsing.parse(given, command="serve")
         of_one_task = [name for name in given if DECLARED[name].metadata["by_task"] or name == "model"]

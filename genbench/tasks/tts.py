@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from genbench.core import assets
-from genbench.core.errors import BrokenOutput, InputError
-from genbench.core.records import Sample
+from genbench.core.errors import BrokenOutput, InputError, first_line
+from genbench.core.records import Bounds, Sample
 from genbench.tasks import audio, files, prompts
 from genbench.tasks.base import InputSet, Task
+from genbench.tasks.transcripts import Normaliser
 from genbench.tasks.tts_sound import FRAME_S, Sound, runs
 
 BUNDLED = {"mini-tts": "prompts/mini-tts.txt"}
@@ -25,13 +26,15 @@ SIGN_LETTERS = 9  # and a digit or a symbol may take as long as this many
 # One broken output fails a run, so these are far from any honest voice. The run as a whole has closer limits.
 MAX_CLIPPED = 0.01  # of the samples of speech
 MAX_EDGE_S, MAX_PAUSE_S = 1.5, 3
-FASTEST, SLOWEST, SPARE_S = 30, 6, 1.5  # in letters a second
+FASTEST, USUAL, SLOWEST = 30, 14, 6  # in letters a second
+SPARE_S = 1.5
 
 
 class TextToSpeech(Task):
     title, summary = "Text to speech", "Time speech synthesis, and gate it on what Whisper hears."
     options = ("prompts", "language", "voice", "transcriber")
     known_sets = tuple(BUNDLED)
+    general_profile = "mini"
     unit, volume_unit, priced_unit = "clip", "audio hours", "audio hour"
     work_unit, work_per_volume = "audio seconds", 3600
     suffix, other_suffixes = ".wav", audio.SUFFIXES[1:]
@@ -59,9 +62,10 @@ class TextToSpeech(Task):
 
     @staticmethod
     def varied(prompt: str, number: int) -> str:
-        """Shuffle the words, as a number would take seconds to say."""
+        """Shuffle the words, as a long number would take seconds to say."""
         random.Random(number).shuffle(words := re.findall(r"[\w']+", prompt))
-        return re.sub(r"[\w']+", lambda _: words.pop(), prompt)
+        shuffled = re.sub(r"[\w']+", lambda _: words.pop(), prompt)
+        return shuffled if shuffled != prompt else f"{number % 100} {prompt}"
 
     def receive(self, value: object) -> Callable[[], np.ndarray]:
         if not (isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[1], Real)):
@@ -70,11 +74,15 @@ class TextToSpeech(Task):
         if hasattr(given, "detach"):  # a tensor is not finished until it is in host memory
             given = given.detach().cpu()
             given = (given.float() if given.is_floating_point() else given).numpy()
-        if (samples := np.asarray(given)).dtype.kind != "f" and samples.size:
+        try:
+            samples, rate = np.asarray(given), round(rate)
+        except (ValueError, OverflowError) as error:
+            raise BrokenOutput(f"is not an array of samples and their rate ({first_line(error)})") from None
+        if samples.dtype.kind != "f" and samples.size:
             raise BrokenOutput(
                 f"has samples of the type {samples.dtype}, where floats from -1 to 1 are needed"
             )
-        return lambda: Sound.of_channels(samples, round(rate)).wav()
+        return lambda: Sound.of_channels(samples, rate).wav()
 
     def size(self, data: Any) -> int:
         return len(Sound.of_wav(data).samples)
@@ -84,6 +92,10 @@ class TextToSpeech(Task):
         if len(rates := {sound.rate for sound in sounds}) != 1:
             raise BrokenOutput("changes its sample rate between chunks" if rates else "has no audio")
         return Sound.of_channels(np.concatenate([sound.samples for sound in sounds]), *rates).wav()
+
+    @staticmethod
+    def work(sample: Sample) -> float:
+        return max(letters(sample.prompt)[0], 1) / USUAL
 
     def produced(self, data: Any, tokens: int | None) -> float:
         return Sound.of_wav(data).speech_s
@@ -98,6 +110,18 @@ class TextToSpeech(Task):
 
     def as_input(self, data: Any) -> np.ndarray:
         return Sound.of_wav(data).at_16_khz
+
+    def honest_scores(self) -> dict[str, tuple[Bounds, str]]:
+        english = Normaliser(self.generation.language or "en").language == "en"
+        unheard = (
+            "The speech is not these texts, or Whisper cannot make it out. Check --language and --transcriber"
+        )
+        bounds = {
+            "spoken_word_accuracy": (Bounds(min=60 if english else 30), unheard),
+            "endings": (Bounds(min=90 if english else 60), "The speech is cut off"),
+        }
+        wrong = "The sample rate is wrong, or the speech is stretched, repeated or cut"
+        return bounds | {"pace": (Bounds(min=9.5, max=22) if english else Bounds(min=7, max=25), wrong)}
 
     def output_bytes(self) -> int:
         return 2_000_000

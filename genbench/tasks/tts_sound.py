@@ -21,10 +21,10 @@ MAX_CHANNELS = 8
 
 FRAME_S = 0.02
 SILENT_DB = -75  # of full scale
-AUDIBLE_DB = 35  # below the loudest frames
+AUDIBLE_DB = 32  # below the loudest frames
 # The level of speech never rests. That of a hiss, a hum or a tone stays within this range for this long.
 STEADY_DB, STEADY_S = 3.5, 0.3
-SYLLABLE_S = 0.06  # a shorter sound is a click
+BEEP_DB = 1  # and that of a shorter sound that is no syllable within this
 PAUSE_S = 0.25  # of each pause, this much counts as speech
 ONSET_S = 0.25  # speech has begun when this much of it can be played without a break
 
@@ -77,25 +77,26 @@ class Sound:
 
     @cached_property
     def levels_db(self) -> np.ndarray:
-        """The level of each frame, after a filter that leaves out an offset and evens out a rumble."""
+        """Each frame's level in two rows: as it is, and with the highs raised, where consonants show and no rumble."""
         size = round(FRAME_S * SAMPLE_RATE_HZ)
-        changes = np.diff(self.at_16_khz, prepend=self.at_16_khz[:1])
-        frames = changes[: len(changes) // size * size].reshape(-1, size)
-        return 10 * np.log10(np.square(frames, dtype=float).mean(axis=1) + 1e-12)
+        frames = self.at_16_khz[: len(self.at_16_khz) // size * size].reshape(-1, size)
+        return 10 * np.log10(np.array([frames.var(axis=1), np.diff(frames).var(axis=1)], float) + 1e-12)
 
     @cached_property
     def speech(self) -> np.ndarray:
         """Whether each frame holds speech: it is audible, and neither a click nor a steady sound."""
         levels, width = self.levels_db, _frames(STEADY_S)
-        steady = np.zeros(len(levels), bool)
-        if len(levels) >= width:
-            resting = np.ptp(sliding_window_view(levels, width), axis=1) < STEADY_DB
+        steady = np.zeros(levels.shape[1], bool)
+        if len(steady) >= width:
+            resting = np.ptp(sliding_window_view(levels[1], width), axis=1) < STEADY_DB
             steady = np.convolve(resting, np.ones(width)) > 0
         if steady.all():
             return ~steady
-        found = ~steady & (levels > max(SILENT_DB, np.percentile(levels[~steady], 98) - AUDIBLE_DB))
+        loudest = np.percentile(levels[:, ~steady], 98, axis=1, keepdims=True)
+        found = ~steady & (levels > np.maximum(SILENT_DB, loudest - AUDIBLE_DB)).any(axis=0)
         for start, stop in runs(found):
-            found[start:stop] = stop - start >= _frames(SYLLABLE_S)
+            inside = levels[1, start + 1 : stop - 1]
+            found[start:stop] = len(inside) >= 2 and np.ptp(inside) > BEEP_DB
         return found
 
     @cached_property

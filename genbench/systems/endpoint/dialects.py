@@ -6,7 +6,7 @@ from typing import Any
 
 from genbench.core.errors import InputError
 from genbench.core.records import Settings
-from genbench.systems.endpoint import chat
+from genbench.systems.endpoint import chat, voice
 from genbench.systems.endpoint.exchanges import (
     WIRE_NAMES,
     FileExchange,
@@ -55,11 +55,11 @@ def _base64_if_optional(settings: Settings) -> dict[str, Any]:
 
 
 DIALECTS: dict[str, dict[str, Route]] = {
-    "genbench": {"video": _VIDEO, "image": _IMAGE, "speech": _SPEECH},
+    "genbench": {"video": _VIDEO, "image": _IMAGE, "speech": _SPEECH, "tts": voice.ROUTE},
     "genbench-blocking": {"video": Route("videos/sync", FileExchange)},
     "vllm": {"speech": _VLLM_SPEECH, "text": _SALTED_TEXT},
     "llamacpp": {"text": chat.route({"repeat_penalty": 1.0}, cache_field="cache_prompt")},
-    "vllm-omni": {"video": _OMNI_VIDEO, "image": replace(_IMAGE, has_true_cfg=True)},
+    "vllm-omni": {"video": _OMNI_VIDEO, "image": replace(_IMAGE, has_true_cfg=True), "tts": voice.ROUTE},
     "vllm-omni-blocking": {"video": replace(_OMNI_VIDEO, path="videos/sync", exchange=FileExchange)},
     "sglang": {
         "video": replace(
@@ -87,6 +87,7 @@ DIALECTS: dict[str, dict[str, Route]] = {
         "video": replace(_VIDEO, multipart=True, lacks=_UNCOMMON, takes_image=True),
         "image": replace(_IMAGE, lacks=_UNCOMMON),
         "text": chat.route(),
+        "tts": voice.ROUTE,
     },
     "openai": {
         "video": replace(
@@ -95,6 +96,7 @@ DIALECTS: dict[str, dict[str, Route]] = {
         "image": replace(_IMAGE, fixed={"n": 1}, lacks=_NOT_OPENAIS, derived=_base64_if_optional),
         "speech": _PLAIN_SPEECH,
         "text": chat.route(limit_name="max_completion_tokens", cache_field="prompt_cache_key"),
+        "tts": voice.ROUTE,
     },
     "openai-blocking": {
         "video": Route("videos/generations", FileExchange, lacks=_UNCOMMON, takes_image=True)

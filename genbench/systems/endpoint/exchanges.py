@@ -41,6 +41,7 @@ WIRE_NAMES = {
     "text_tokens": "max_sequence_length",
     "negative_prompt": "negative_prompt",
     "language": "language",
+    "voice": "voice",
     "max_tokens": "max_completion_tokens",
     "suppress_non_speech": "suppress_non_speech",
     "beam_size": "beam_size",

@@ -51,11 +51,11 @@ def _invalid(name: str, rule: str) -> ApiError:
     return ApiError(400, f"{name} {rule}.", "invalid_value", name)
 
 
-async def _prompt(request: Request, queue: ModelQueue) -> str:
+async def _prompt(request: Request, queue: ModelQueue, name: str = "prompt") -> str:
     async with _fields(request) as fields:
-        prompt = fields.pop("prompt", None)
+        prompt = fields.pop(name, None)
         if not isinstance(prompt, str) or not prompt.strip() or len(prompt) > PROMPT_CHARACTERS:
-            raise _invalid("prompt", f"must be text of 1 to {PROMPT_CHARACTERS:,} characters")
+            raise _invalid(name, f"must be text of 1 to {PROMPT_CHARACTERS:,} characters")
         queue.check(fields)
     return prompt.encode(errors="replace").decode()  # JSON can hold half a surrogate pair
 
@@ -98,6 +98,21 @@ def _speech_routes(app: FastAPI, queue: ModelQueue) -> None:
         if shape == "text":
             return PlainTextResponse(made.data, headers=made.headers())
         return JSONResponse({"text": made.data.decode()}, headers=made.headers())
+
+
+def _voice_routes(app: FastAPI, queue: ModelQueue) -> None:
+    # OpenAI's client always names a voice, so the model's own has a name too.
+    queue.fixed = {
+        "voice": "default",
+        "response_format": "wav",
+        "stream_format": "audio",
+        "speed": 1,
+    } | queue.fixed
+
+    @app.post("/v1/audio/speech")
+    async def speak(request: Request) -> Response:
+        made = await _blocking(request, queue, _prompted(await _prompt(request, queue, "input")))
+        return Response(made.data, headers=made.headers(), media_type="audio/wav")
 
 
 def _heard(family: base.Family, upload: UploadFile, blank: Sample) -> base.Request:
@@ -222,4 +237,6 @@ ROUTES: dict[str, Callable[[FastAPI, ModelQueue], None]] = {
     "video": _video_routes,
     "image": _image_routes,
     "speech": _speech_routes,
+    "tts": _voice_routes,
 }
+USUAL = ("video", "image", "speech")  # those that are served when no task is named; they need no extra
