@@ -74,8 +74,20 @@ class Usage(Record):
     client_lag_s: float | None = None  # the p90 of how long an endpoint's client left a reply unread
 
 
+class Ingestion(Record):
+    """The reading and indexing of a task's documents, which is timed apart from its requests."""
+
+    documents: int
+    characters: int
+    passages: int | None  # None: a user's engine does not say
+    duration_s: float
+    documents_per_s: float
+    stages_s: dict[str, float]
+
+
 class Startup(Record):
     load_s: float | None = None
+    ingestion: Ingestion | None = None
     imports_s: float | None = None  # of the processes that the system itself started, before they loaded
     optimisations: list[str] = []  # those that are really active
     left_out: list[str] = []  # those that are not, each with its reason

@@ -83,6 +83,11 @@ def split_lora(text: str) -> tuple[str, str | None, str | None]:
     return match[1], match[2], match[3]
 
 
+def _model(given: object) -> str:
+    """A folder gets its absolute path, which other processes and `resume` can still find."""
+    return str(path.resolve() if given and (path := Path(str(given)).expanduser()).exists() else given)
+
+
 def _loras(given: object) -> tuple[str, ...]:
     """With absolute paths, which other processes and `resume` can still find."""
     loras = []
@@ -162,6 +167,35 @@ class GenerationOptions:
     voice: str | None = option(
         None, "The voice of a server, or a speaker of the model.", by_task=True, commands="run serve"
     )
+    documents: str | None = option(
+        None, "A folder of txt, Markdown, SRT or WebVTT files to search.", by_task=True, commands="run score"
+    )
+    top_k: Annotated[int, Gt(0), Le(1000)] | None = option(
+        None, "Passages to return for each question. Default: 5.", by_task=True, commands="run score"
+    )
+    chunk_size: Annotated[int, Ge(32), Le(1_000_000)] | None = option(
+        None, "The most characters in a passage. Default: 768.", by_task=True, commands="run score"
+    )
+    index: Literal["flat", "hnsw"] | None = option(
+        None, "FAISS's index: flat is exact, and hnsw is approximate. Default: flat.", by_task=True
+    )
+    rerank: bool | None = option(
+        None,
+        "Rerank four times --top-k passages with ms-marco-MiniLM-L6-v2.",
+        by_task=True,
+        commands="run fetch",
+    )
+    reranker: str | None = option(
+        None,
+        "Rerank with this cross-encoder, a Hub id or a folder.",
+        by_task=True,
+        commands="run fetch",
+        parse=_model,
+    )
+    query_prefix: str | None = option(
+        None, "Goes before each question that is embedded. Default: the model's own.", by_task=True
+    )
+    passage_prefix: str | None = option(None, "The same for each passage.", by_task=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -56,6 +56,8 @@ class EngineSettings(_Watched):
     max_tokens: int | None = None
     template: str | None = None  # "none": send the prompt as it is, with no chat template
     voice: str | None = None
+    top_k: int | None = None  # the most passages to retrieve
+    chunk_size: int | None = None  # the most characters in one
 
     @property
     def torch_dtype(self) -> "torch.dtype":

@@ -107,6 +107,7 @@ class Generation(Record, GenerationOptions):  # type: ignore[misc]
     text_tokens: PositiveInt | None = None
     # openai-whisper's default filters (suppress_tokens="-1", suppress_blank), which MLPerf's reference lacks
     suppress_non_speech: bool | None = None
+    documents_sha256: str | None = None  # of their names and texts, when the run was planned
 
     def size(self, sample: Sample | None = None) -> tuple[int, int]:
         """The width and height of a sample's output."""

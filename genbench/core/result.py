@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from genbench.core.history import Energy, Work
+from genbench.core.history import Energy, Ingestion, Work
 from genbench.core.names import Mode, Scenario
 from genbench.core.records import FORMAT_VERSION, Record, Replay
 from genbench.core.telemetry import GpuSummary
@@ -95,6 +95,7 @@ class Performance(Record):
     failed: int | None = None  # of the samples
     error_rate: float | None = None
     stages_s: dict[str, float] | None = None  # mean per sample
+    ingestion: Ingestion | None = None  # of the index that the timed requests searched
     stall_s: float | None = None
     client_lag_s: float | None = None
     target_qps: float | None = None

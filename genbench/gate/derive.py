@@ -294,6 +294,7 @@ def performance(folder: RunFolder) -> Performance:
         error_rate=(len(timed) - len(made)) / len(timed),
         **streams.figures(folder.samples, timed),
         stages_s=stages or None,
+        ingestion=timed_startup(history)[0].ingestion,
         stall_s=timing.stall_s,
         client_lag_s=timing.usage.client_lag_s,
         target_qps=timing.target_qps,

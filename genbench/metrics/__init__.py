@@ -47,6 +47,7 @@ _VBENCH = Metric(
 )
 _ROUGE = Metric("ROUGE-1", "genbench.metrics.rouge", tolerance=0.01, seeded=True)
 _SPOKEN = "genbench.metrics.spoken"
+_RECALL = Metric("Document recall", "genbench.metrics.recall", "%", tolerance=0.02)
 _PICTURES = Metric("Picture statistics", "genbench.metrics.pictures", by_sample=False, sufficient=False)
 _REPLIES = Metric("Replies", "genbench.metrics.replies", "%", sufficient=False)
 _FAULTS = replace(_REPLIES, higher_is_better=False, by_sample=False, ceiling=50)
@@ -94,6 +95,10 @@ METRICS = {
     "bandwidth": Metric("Bandwidth", _SPOKEN, " kHz", tolerance=0.1, by_sample=False, sufficient=False),
     "loops": replace(_FAULTS, label="Replies that loop"),
     "canned": replace(_FAULTS, label="Replies that copy another"),
+    "document_recall": _RECALL,
+    "answer_recall": replace(_RECALL, label="Answer recall"),
+    "passage_recall": replace(_RECALL, label="Recall of the baseline's passages", tolerance=0.1),
+    "passages": Metric("Passages returned", _RECALL.module, by_sample=False, sufficient=False),
     "clip": Metric("CLIP", "genbench.metrics.clip", tolerance=0.002, seeded=True),
     "fid": Metric(
         "FID",

@@ -19,6 +19,7 @@ FAMILIES = {
     "whisper": "genbench.models.whisper.family:Whisper",
     "transformers-tts": "genbench.models.tts.family:SpeechModel",
     "transformers": "genbench.models.asr.family:Transformers",
+    "retrieval": "genbench.models.retrieval.family:Retriever",
     "llm": "genbench.models.llm.family:LanguageModel",
     "piper": "genbench.models.tts.piper:Piper",
 }

@@ -98,6 +98,15 @@ class Chunk:
     token_ids: Sequence[int] = ()  # of the first chunk that holds anything: all of the reply's so far
 
 
+@dataclass(frozen=True)
+class Ingested:
+    """What an engine returns from `ingest(documents)`, which it has if its task `ingests`."""
+
+    passages: int | None = None
+    stages_s: dict[str, float] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
 # Given the number of requests still running, the waiting ones that may start now. It never blocks.
 Take = Callable[[int], Sequence[Request]]
 
@@ -222,7 +231,7 @@ class Family(ABC):
 
     def remarks(self, samples: Sequence[Sample]) -> list[str]:
         """Return warnings about how the model will treat these samples."""
-        return []
+        return self.task.remarks()
 
     def request(self, sample: Sample) -> Request:
         """Bring a sample into memory. This is not timed."""

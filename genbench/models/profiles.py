@@ -1,6 +1,7 @@
 """Profiles: the TOML files in each model family's folder, and users' own."""
 
 from difflib import get_close_matches
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from genbench.core import text
 from genbench.core.errors import InputError, explain
 from genbench.core.records import Profile
 
-PATH_KEYS = ("model", "inputs", "latent")
+PATH_KEYS = ("model", "inputs", "latent", "documents", "reranker")
 # What a profile says of its own model alone, with the values that another model gets.
 OF_ITS_MODEL: dict[str, Any] = {
     "revision": None,
@@ -56,9 +57,10 @@ def load(task: str, source: str) -> Profile:
     if fields.setdefault("workload", task) != task:
         raise InputError(f"{path} is a profile for {fields['workload']}. Run it with that command.")
     if source not in names(task):
-        for key in PATH_KEYS:
-            if isinstance(value := fields.get(key), str) and value and (path.parent / value).exists():
-                fields[key] = str((path.parent / value).resolve())
+        for table, key in product((fields, fields.get("generation")), PATH_KEYS):
+            value = table.get(key) if isinstance(table, dict) else None
+            if isinstance(value, str) and value and (path.parent / value).exists():
+                table[key] = str((path.parent / value).resolve())
     if isinstance(target := fields.get("target"), dict) and {} in target.values():
         raise InputError(
             f"The profile {path} has a target with no limit. Give it a min or a max, or take it out."

@@ -6,7 +6,7 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial, reduce
@@ -20,7 +20,7 @@ from genbench.core.engine_use import EngineUse
 from genbench.core.errors import BrokenOutput, EngineError, InputError, summarise
 from genbench.core.plugin import EngineRequest, EngineSettings, watched
 from genbench.core.records import AssetRecord, Sample, Settings
-from genbench.models.base import Chunk, Engine, Family, Output, Placement, Request, Stopwatch, Take
+from genbench.models.base import Chunk, Engine, Family, Ingested, Output, Placement, Request, Stopwatch, Take
 from genbench.models.llm.tokens import Counter
 from genbench.models.user_imports import Imports
 
@@ -159,14 +159,23 @@ def _call(function: Callable[[], Any], when: str) -> Any:
 
 
 class UserEngine:
-    def __init__(
-        self, function: Callable[[list[EngineRequest]], Any], family: UserModel, watch: Stopwatch
-    ) -> None:
+    def __init__(self, function: Callable[[Any], Any], family: UserModel, watch: Stopwatch) -> None:
         self.function, self.family, self.task, self.watch = function, family, family.task, watch
         self.counter = Counter(family.settings) if "tokenizer" in self.task.options else None
         self.optimisations: list[str] = []
         self.left_out: list[str] = []
         self.failed: list[str] = []
+
+    def ingest(self, documents: Mapping[str, str]) -> Ingested:
+        """For such a task, `load` returns the function that indexes, and that returns the one for requests."""
+        with self.family.code.imports.watching():
+            self.function = _call(partial(self.function, dict(documents)), "while ingesting")
+        if not callable(self.function):
+            raise EngineError(
+                f"Given the documents, {self.family.code.name} returned {type(self.function).__name__}. It must "
+                "return the function that takes requests: see docs/retrieve.md."
+            )
+        return Ingested()
 
     def run(self, take: Take) -> Iterator[tuple[Request, Output | Chunk]]:
         while batch := take(0):

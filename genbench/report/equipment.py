@@ -34,7 +34,8 @@ def engine_name(settings: Settings) -> str:
 def generation(settings: Settings, result: Result | None = None) -> str:
     """Return the settings that are known. Only a result tells which ones a user's engine has read."""
     unknown = result.setup.unknown_settings if result else settings.unknown
-    values = settings.generation.model_dump(exclude_none=True, exclude={"negative_prompt", *unknown})
+    hidden = {"negative_prompt", "documents_sha256", *unknown}
+    values = settings.generation.model_dump(exclude_none=True, exclude=hidden)
     return ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in values.items())
 
 

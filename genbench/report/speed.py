@@ -76,6 +76,11 @@ def tiles(view: RunView) -> Iterator[Tile]:
         parts = [stretch(figures.replay)] if figures.replay else []
         parts.append(f"genbench's own lateness {figure(1000 * (late.p99 or 0), 2)} ms at p99")
         yield Tile("Traffic", load, "; ".join(parts))
+    if ingestion := figures.ingestion:
+        passages = f" as {ingestion.passages:,} passages" if ingestion.passages else ""
+        steps = ", ".join(f"{name} {seconds(took)}" for name, took in ingestion.stages_s.items())
+        detail = f"{ingestion.documents:,}{passages} in {seconds(ingestion.duration_s)}: {steps}"
+        yield Tile("Ingestion", f"{figure(ingestion.documents_per_s)} documents/s", detail)
     if figures.energy:
         detail = f"{figure(figures.mean_watts)} W on average: {figures.energy.scope}"
         yield Tile(f"Energy per {unit}", f"{figure(figures.joules_per_sample)} J", detail)

@@ -13,7 +13,7 @@ from genbench.core.quantities import items
 from genbench.run import parsing
 
 PATHS = (
-    *("prompts", "dataset", "profile", "model", "latent", "baseline"),
+    *("prompts", "dataset", "profile", "model", "latent", "baseline", "documents", "reranker"),
     *("system", "workflow", "alignment_model", "pipeline", "traffic"),
 )
 PATHS_WITH_SUFFIX = ("engine", "lora")  # as in FILE.py:NAME and FILE:SCALE

@@ -117,7 +117,9 @@ def _generate(
         try:
             with warmed_up(folder, family, timeout_s) as driver:
                 if attempt.startup:  # the first load is the one that a user waits for
-                    folder.amend_last("attempts", startup=attempt.startup, warm_up_s=attempt.warm_up_s)
+                    indexed = driver.startup if timing.is_due(folder) else attempt.startup
+                    startup = attempt.startup.replace(ingestion=indexed.ingestion)  # that the timing searches
+                    folder.amend_last("attempts", startup=startup, warm_up_s=attempt.warm_up_s)
                 else:
                     _project(folder, driver)
                 if early and not _reloading_pays(folder, driver, len(wanted)):

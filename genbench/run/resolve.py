@@ -200,9 +200,10 @@ def _generation(profile: Profile, options: Options) -> Generation:
     arguments = (own.set or {}) | (options.set or {})
     changes |= {field: arguments.pop(name) for name, field in SET_FIELDS.items() if name in arguments}
     try:
-        return Generation.model_validate(own.model_dump() | changes | {"set": arguments or None})
+        generation = Generation.model_validate(own.model_dump() | changes | {"set": arguments or None})
     except ValidationError as error:
         raise InputError(f"--set is not valid: {explain(error)}.") from None
+    return generation.replace(**TASKS[profile.workload](generation).pinned())
 
 
 def _picks_batch(task: str, options: Options, device: str) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 from genbench.core import cold_start, threads
 from genbench.core.errors import EngineError, first_line, summarise
-from genbench.core.history import Startup, Usage
+from genbench.core.history import Ingestion, Startup, Usage
 from genbench.core.masking import mask
 from genbench.core.names import Dtype
 from genbench.core.records import Sample
@@ -108,14 +108,32 @@ class LocalSystem:
         load_s = time.perf_counter() - began
         if measured:
             self._arithmetic = measured.model_copy(update={"flops_per_sample": flops_per_sample(self.family)})
+        ingestion, warnings = self._ingest(engine) if self.family.task.ingests else (None, [])
         return engine, Startup(
             load_s=load_s,
+            ingestion=ingestion,
             optimisations=engine.optimisations,
             left_out=engine.left_out,
             failed=engine.failed,
-            warnings=[warning] if warning else [],
+            warnings=[warning, *warnings] if warning else warnings,
             accelerators=int(self.device != "cpu"),
         )
+
+    def _ingest(self, engine: Any) -> tuple[Ingestion, list[str]]:
+        """Time the task's documents from the disk into the engine's index. Return that, and the engine's warnings."""
+        began = time.perf_counter()
+        documents = self.family.task.documents(afresh=True)
+        read_s, ingested = time.perf_counter() - began, engine.ingest(documents)
+        machine.synchronise(self.device)
+        duration_s = time.perf_counter() - began
+        return Ingestion(
+            documents=len(documents),
+            characters=sum(map(len, documents.values())),
+            passages=ingested.passages,
+            duration_s=duration_s,
+            documents_per_s=len(documents) / duration_s,
+            stages_s={"read": read_s} | ingested.stages_s,
+        ), ingested.warnings
 
     def _serve(self, loaded: "Future[Startup]") -> None:
         try:

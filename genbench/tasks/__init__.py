@@ -8,6 +8,7 @@ from genbench.core.errors import InputError
 from genbench.core.records import Settings
 from genbench.tasks.base import Task
 from genbench.tasks.pixels import TextToImage, TextToVideo
+from genbench.tasks.retrieve import Retrieval
 from genbench.tasks.speech import SpeechToText
 from genbench.tasks.text import TextGeneration
 from genbench.tasks.tts import TextToSpeech
@@ -18,6 +19,7 @@ TASKS: dict[str, type[Task]] = {
     "speech": SpeechToText,
     "text": TextGeneration,
     "tts": TextToSpeech,
+    "retrieve": Retrieval,
 }
 
 

@@ -38,6 +38,7 @@ class Task(ABC):
     # Fields of Generation for the user's own inputs, as a shipped profile's suit only its own set.
     own_inputs: ClassVar[Mapping[str, Any]] = {}
     general_profile: ClassVar[str | None] = None  # a shipped one whose settings suit whatever a server runs
+    ingests: ClassVar[bool] = False  # whether an engine must index its `documents` before it takes requests
     default_scenario: ClassVar[Scenario] = "single-stream"
     requests_at_once: ClassVar[int] = 8  # to a server in Offline: enough for one node of eight accelerators
 
@@ -77,6 +78,18 @@ class Task(ABC):
     @abstractmethod
     def inputs(self, source: str, pack: bool = False) -> InputSet:
         """Read a known set by its name, or the user's file or folder."""
+
+    def pinned(self) -> dict[str, Any]:
+        """Return the fields of Generation that fix where the files are that it names, and what they hold."""
+        return {}
+
+    def documents(self, afresh: bool = False) -> Mapping[str, str]:
+        """Return the texts to ingest, by name, or raise InputError if they are no longer the pinned ones."""
+        return {}
+
+    def remarks(self) -> list[str]:
+        """Return warnings about the files that its settings name."""
+        return []
 
     def content(self, samples: Sequence[Sample]) -> list[Any]:
         """Return what identifies a set, whatever file it came in. Baselines are matched by its digest."""

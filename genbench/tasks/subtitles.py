@@ -42,15 +42,18 @@ def plain_text(text: str) -> str:
 
 def spoken(text: str) -> str:
     """Return the text without speakers' names and, if it is SRT or WebVTT, without all that those add."""
+    return " ".join(_without_names(turns(text)))
+
+
+def turns(text: str) -> list[list[str]]:
+    """Return the new lines of each cue, or else each line of a plain text, with any speakers' names."""
     text = "\n".join(tidy(text).splitlines())
     # YouTube begins its cues with a line of one space, which would end them once it is stripped.
     lines = [line.strip() for line in re.sub(r"(?m)^(?=.*-->)(.*\n) +\n", r"\1", text).splitlines()]
     is_vtt = bool(lines) and lines[0].startswith("WEBVTT")
     if is_vtt or any(map(CUE_TIMING.fullmatch, lines)):
-        turns = _unrolled(list(_without_repaints(_cues(lines, is_vtt))))
-    else:
-        turns = [[line] for line in lines]
-    return " ".join(_without_names([turn for turn in turns if any(turn)]))
+        return [turn for turn in _unrolled(list(_without_repaints(_cues(lines, is_vtt)))) if any(turn)]
+    return [[line] for line in lines if line]
 
 
 def _cues(lines: list[str], is_vtt: bool) -> Iterator[Cue]:

@@ -170,6 +170,9 @@ def _total_startup(peers: Sequence[Peer], answers: Sequence[Message]) -> Startup
     return Startup(
         load_s=max(one.load_s or 0 for one in each),
         imports_s=max(one.imports_s or 0 for one in each),
+        ingestion=max(
+            (one.ingestion for one in each if one.ingestion), key=lambda one: one.duration_s, default=None
+        ),
         optimisations=everywhere,
         left_out=list(dict.fromkeys(remark for one in each for remark in one.left_out)),
         failed=list(dict.fromkeys(name for one in each for name in one.failed)),

@@ -1,0 +1,1 @@
+"""Dense retrieval: an embedding model of transformers, a FAISS index, and optionally a cross-encoder."""
