@@ -79,6 +79,11 @@ def _check_run(folder: RunFolder) -> None:
     run, path = folder.run, folder.path
     if not run.timed:
         raise InputError(f"{path} timed nothing, so there is nothing to audit. Name a run that has timings.")
+    if not run.traffic.by_loadgen:
+        raise InputError(
+            f"MLPerf has no {run.traffic.scenario} scenario, and no audit of one. "
+            "Audit a run that was made without --traffic and --concurrency."
+        )
     if len(run.timed) <= REPEATED_PLACE:
         raise InputError(f"{path} timed too few samples to audit. Time {REPEATED_PLACE + 1} or more.")
     if derive.problems(folder):

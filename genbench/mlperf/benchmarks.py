@@ -116,7 +116,7 @@ BENCHMARKS: dict[str, Benchmark] = {
             task="text",
             system_types={"datacenter": ("offline", "server")},
             audits=("TEST06",),
-            sampling_target=4096,
+            sampling_target=128,  # MLPerf sets none, as it does not ask for TEST01
             accuracy_line="{{'rouge1': '{rouge1:.12f}', 'rouge2': '{rouge2:.12f}', 'rougeL': '{rougeL:.12f}', "
             "'rougeLsum': '{rougeLsum:.12f}', 'gen_len': {gen_len_sum:.0f}, 'gen_num': {samples}}}",
             accuracy_mark="rougeLsum",

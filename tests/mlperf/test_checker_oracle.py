@@ -202,7 +202,9 @@ def test_their_scripts_draw_the_lines_where_audit_does(double, scripts, scenario
 
 
 def test_the_constants_are_theirs(checkout):
-    for benchmark in BENCHMARKS.values():
+    config = (checkout / "compliance/TEST06/audit.config").read_text()
+    assert f"sampling_target = {audit.TEST06_SAMPLES}\n" in config and str(audit.SAMPLING_SEED) in config
+    for benchmark in (one for one in BENCHMARKS.values() if "TEST06" not in one.audits):
         config = (checkout / "compliance/TEST01" / benchmark.name / "audit.config").read_text()
         assert f"accuracy_log_rng_seed = {audit.SAMPLING_SEED}" in config
         assert re.search(rf"sampling_target = {benchmark.sampling_target}\b", config)

@@ -110,6 +110,8 @@ def admit(path: Path, wanted: Division | None) -> Entry:
 def _faults(folder: RunFolder, result: Result, benchmark: Benchmark) -> Iterator[str]:
     run, attempts, name = folder.run, folder.history().attempts, shlex.quote(str(folder.path))
     again = "Run it again with --rules mlperf"
+    if not run.traffic.by_loadgen:
+        yield f"MLPerf has no {result.scenario} scenario. {again}, and without --traffic or --concurrency."
     if result.verdict == "fail":
         yield f"it failed. {' '.join(result.reasons)}"
     if not run.timed:
