@@ -19,7 +19,7 @@ IS_CHILD = children.PARENT in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
 NOT_IN_A_GLANCE = (
     *("output", "summary", "baseline", "tolerance", "max_slowdown", "require_pass", "fail_fast"),
     *("score_later", "only_samples", "rules", "scenario", "latency_bound", "target_qps", "samples_per_query"),
-    *("limit", "concurrency", "traffic", "busiest", "rate_scale"),
+    *("limit", "concurrency", "traffic", "workload", "busiest", "rate_scale"),
 )
 
 

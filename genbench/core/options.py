@@ -313,6 +313,9 @@ class Options(ScoringOptions, TrafficOptions, SystemOptions, GenerationOptions):
         None,
         "Replay a log of requests at its own times: a CSV, JSON Lines, Parquet or spreadsheet file, or example.",
     )
+    workload: str | None = option(
+        None, "Replay only this workload's rows, where the log has a workload column. Default: the task's."
+    )
     busiest: Positive | None = option(
         None, "Replay only the stretch of this length with the most requests, such as 10m.", parse=seconds
     )

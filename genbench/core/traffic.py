@@ -4,12 +4,15 @@ import re
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from genbench.core.errors import InputError
+
+if TYPE_CHECKING:
+    from genbench.core.traffic_columns import Table
 
 Floats = NDArray[np.float64]
 
@@ -61,7 +64,7 @@ class RequestLog:
         if not matches:
             raise InputError(
                 f"{self.name} has no request for the workload {workload!r}, only for "
-                f"{', '.join(map(repr, names[:8]))}. Write {workload!r} in its rows, or remove that column."
+                f"{', '.join(map(repr, names[:8]))}. Name the workload as the log does."
             )
         return self._rows(np.logical_or.reduce([self.workloads == name for name in matches]))
 
@@ -108,7 +111,7 @@ def read(path: Path | str) -> RequestLog:
     others = (*sum(SIZES.values(), ()), *SIDES, *RESOLUTIONS, *COUNTS, *WORKLOADS, *STATUSES)
     table = traffic_columns.load(path, traffic_times.COLUMNS, others, MAX_REQUESTS)
     counted = table.choose(COUNTS)
-    clock = traffic_times.read(table, counted=bool(counted))
+    clock = traffic_times.read(table, counted)
     copies = table.numbers(counted, whole=True) if counted else np.ones(len(table))
     table.leave_out(np.isnan(clock.seconds), "no time")
     table.leave_out(np.isnan(copies), f"no `{counted}`")
@@ -138,6 +141,8 @@ def read(path: Path | str) -> RequestLog:
 
     sizes = {name: values[rows] for name, values in sizes.items()}
     for name, values in sizes.items():
+        if clock.step_s > 1 and counted:
+            table.warn(f"a row's {name} is read as that of each of its requests, and not as their total.")
         if blank := int(np.isnan(values).sum()):
             table.warn(f"{blank:,} of {len(rows):,} requests do not give their {name}.")
     workloads = table.each(named, str, object)[rows] if (named := table.choose(WORKLOADS)) else None
@@ -154,7 +159,7 @@ def read(path: Path | str) -> RequestLog:
     )
 
 
-def _sizes(table: Any) -> dict[str, Floats]:
+def _sizes(table: "Table") -> dict[str, Floats]:
     sizes = {
         name: table.numbers(column, whole=not name.endswith(("_s", "_seconds")))
         for name, columns in SIZES.items()

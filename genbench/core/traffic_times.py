@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from genbench.core import cells
 from genbench.core.errors import InputError
+from genbench.core.tables import Row
 from genbench.core.traffic_columns import Table
 
 Floats = NDArray[np.float64]
@@ -30,6 +31,8 @@ COLUMNS = tuple(f"{name}_{end}".strip("_") for name in NAMES for end in ("", "ut
 # Public traces whose times are bare numbers, each known by another of its columns: Mooncake and BurstGPT.
 TRACE_UNITS = {"hash_ids": 1e-3, "log_type": 1}
 WITHIN_HOUR = r"(?P<hour>(?:\d{4}:|\D|^)\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-6]\d(?:[.,]\d+)?))?"
+NUMBER = r"(?!.*\.\d\d?\.)[-+]?[\d.,' ]+(e[-+]?\d+)?( ?s)?"  # but not 3.4.2026
+DIGITS_ALONE = r"20[12]\d[01]\d[0-3]\d(\d\d){0,3}"  # such as 2026040314, which is no epoch time before 2033
 AS_ISO = "as 2026-04-03 14:30:00"
 
 
@@ -39,21 +42,28 @@ class Clock(NamedTuple):
     step_s: float = 0  # the period that a time stands for, or 0 if it is exact
 
 
-def read(table: Table, counted: bool) -> Clock:
-    """Return each row's time. In a `counted` log that is the beginning of a period."""
+def read(table: Table, counted: str) -> Clock:
+    """Return each row's time. Where a column has `counted` requests, that is the beginning of a period."""
     column = table.choose(COLUMNS)
     texts = table.cells[column]
-    first = next((cell.as_py() for cell in texts if cell.is_valid), "").strip()
-    if column in ("time", "hour") and re.match(r"\d\d?(:|$)", first) and table.choose(["date", "day"]):
-        hours = texts if ":" in first else pc.binary_join_element_wise(texts, "00", ":")
-        table.cells[column] = pc.binary_join_element_wise(
-            table.cells[table.choose(["date", "day"])], hours, " "
+    some = [text for cell in texts.drop_null()[:20] if (text := cells.text(Row("", {"": cell.as_py()}), ""))]
+
+    def look_like(pattern: str) -> bool:
+        return 2 * sum(bool(re.fullmatch(pattern, text, re.I)) for text in some) > len(some)
+
+    if column in ("time", "hour") and look_like(r"\d\d?(:.*)?") and (day := table.choose(["date", "day"])):
+        hours = pc.replace_substring_regex(texts, r"^(\d+)$", r"\1:00")
+        seconds, zero, _ = _from_dates(
+            table, column, pc.binary_join_element_wise(table.cells[day], hours, " ")
         )
-        seconds, zero, _ = _from_dates(table, column)
-    elif re.fullmatch(r"[-+=\"']*[\d., ]+(e\+?\d+)?\"?", first, re.I) and not re.search(r"\.\d\d?\.", first):
+    elif look_like(DIGITS_ALONE):
+        padded = pc.utf8_rpad(texts, 14, "0")
+        spaced = pc.replace_substring_regex(padded, "^(....)(..)(..)(..)(..)(..)$", r"\1-\2-\3 \4:\5:\6")
+        seconds, zero, _ = _from_dates(table, column, spaced)
+    elif look_like(NUMBER):
         seconds, zero, _ = _from_numbers(table, column)
     else:
-        seconds, zero, _ = _from_dates(table, column)
+        seconds, zero, _ = _from_dates(table, column, texts)
     if not len(given := seconds[~np.isnan(seconds)]):
         raise InputError(f"{table.path}: `{column}` is blank in every row. Give each request's time.")
     if np.ptp(given) > MAX_SPAN_S:
@@ -63,8 +73,17 @@ def read(table: Table, counted: bool) -> Clock:
             "Mend that time, or give a part of the log."
         )
     if zero and not zero.tzinfo and not column.endswith("_utc"):
-        _refuse_repeated_hour(table, seconds, zero)
-    return Clock(seconds, zero, _step(table, given, counted, is_dated=zero is not None))
+        _check_repeated_hour(table, seconds, zero)
+    step_s = _step(table, given, bool(counted), is_dated=zero is not None)
+    if not counted and (column == "hour" or step_s >= HOUR_S) and len(np.unique(given)) == len(given):
+        raise InputError(
+            f"{table.path} has one row for each hour or day, but no count. Name that column `requests`."
+        )
+    if counted and step_s <= 1:
+        table.warn(
+            f"each row counts as `{counted}` requests. If that column means something else, rename it."
+        )
+    return Clock(seconds, zero, step_s)
 
 
 def _step(table: Table, given: Floats, counted: bool, is_dated: bool) -> float:
@@ -111,8 +130,7 @@ def _from_numbers(table: Table, column: str) -> Clock:
     return Clock(values, None)
 
 
-def _from_dates(table: Table, column: str) -> Clock:
-    texts = table.cells[column]
+def _from_dates(table: Table, column: str, texts: Any) -> Clock:
     for zone in (None, UTC):
         with suppress(pa.ArrowInvalid):  # ISO 8601, which Arrow reads many times faster
             whole, part = np.divmod(_floats(texts.cast(pa.timestamp("ns", zone)).cast(pa.int64())), 1e9)
@@ -166,23 +184,37 @@ def _hour(text: str) -> tuple[float, float, float]:
         r"(?<![\d:])(\d\d?)[-/.](\d\d?)[-/.]\d\d", text[:14] if text[:4].isalpha() else text[:8]
     ):
         day_first = np.inf if int(order[2]) > 12 else day_first
-        month_first = np.inf if int(order[1]) > 12 else month_first
+        month_first = np.inf if int(order[1]) > 12 or "." in order[0] else month_first
     return (
         (day_first, month_first, 1 + bool(moments[0].tzinfo)) if is_dated else (day_first % DAY_S,) * 2 + (0,)
     )
 
 
-def _refuse_repeated_hour(table: Table, seconds: Floats, zero: datetime) -> None:
-    """Refuse local times that are in order but for the night on which the clocks go back."""
+def _may_repeat(moment: datetime) -> bool:
+    """Say whether clocks go back in this hour, somewhere in Europe, North America or Australia."""
+    is_that_week = moment.day >= 25 if moment.month == 10 else moment.day <= 7 and moment.month in (4, 11)
+    return is_that_week and moment.weekday() == 6 and 1 <= moment.hour <= 3
+
+
+def _check_repeated_hour(table: Table, seconds: Floats, zero: datetime) -> None:
+    """Refuse local times that are in order but for the night on which the clocks go back.
+
+    Rows that were sorted afterwards cannot show it, so there it gets a warning, if it would decide the peak.
+    """
     rows = np.flatnonzero(~np.isnan(seconds))
-    rows = rows if seconds[rows[0]] <= seconds[rows[-1]] or len(rows) < 3 else rows[::-1]
+    rows = rows if np.sign(np.diff(seconds[rows])).sum() >= 0 else rows[::-1]
+    remedy = (
+        "Export the times in UTC or with their offsets. If they are in UTC, name the column `timestamp_utc`."
+    )
     backward = np.flatnonzero(np.diff(seconds[rows]) < -300)
     for place in backward if len(backward) <= 3 else ():
         before, after = (zero + timedelta(seconds=seconds[row]) for row in rows[place : place + 2])
-        is_that_night = before.weekday() == 6 and before.month in (4, 10, 11) and 1 <= before.hour <= 3
-        if is_that_night and f"{before:%F %H}" == f"{after:%F %H}":
+        if _may_repeat(before) and f"{before:%F %H}" == f"{after:%F %H}":
             raise InputError(
                 f"{table.where(rows[place + 1])}: the time goes back from {before:%F %H:%M} to {after:%H:%M}, as "
-                "when daylight saving ends, so two hours would count as one. Export the times in UTC or with "
-                "their offsets. If they are in UTC already, name the column `timestamp_utc`."
+                f"when daylight saving ends, so two hours would count as one. {remedy}"
             )
+    hours = (seconds[rows] // HOUR_S).astype(np.int64)
+    busiest = zero + timedelta(hours=int(hours.min() + np.bincount(hours - hours.min()).argmax()))
+    if _may_repeat(busiest):
+        table.warn(f"its busiest hour, {busiest:%F %H:%M}, may be two, as daylight saving ends. {remedy}")

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import cycle
 from statistics import fmean
 from typing import Any
@@ -66,7 +67,16 @@ def plan(
 
 
 def _stretch(name: str, options: Options) -> traffic.RequestLog:
-    log = traffic.read(str(options.traffic)).of(name)
+    whole = traffic.read(str(options.traffic))
+    try:
+        log = whole.of(options.workload or name)
+    except InputError as error:
+        raise InputError(f"{error} The option for that is --workload.") from None
+    if len(log) < len(whole):
+        others = (
+            f"{log.name}: {len(whole) - len(log):,} requests are of other workloads, and are not replayed."
+        )
+        log = replace(log, warnings=(*log.warnings, others))
     log = log.busiest(options.busiest) if options.busiest else log
     if len(log) > MAX_REQUESTS:
         raise InputError(

@@ -76,8 +76,8 @@ def check_options(task: str, options: Options) -> None:
         (kind == "replay" and not options.traffic, "--scenario replay needs --traffic FILE."),
         (kind == "concurrency" and not options.concurrency, "--scenario concurrency needs --concurrency N."),
         (
-            not options.traffic and (options.busiest or options.rate_scale),
-            "--busiest and --rate-scale need --traffic.",
+            not options.traffic and (options.busiest or options.rate_scale or options.workload),
+            "--busiest, --rate-scale and --workload need --traffic.",
         ),
         (
             options.traffic and options.mode == "accuracy",

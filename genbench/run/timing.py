@@ -44,6 +44,8 @@ def timed_pool(folder: RunFolder) -> list[Sample]:
 def carry_out(folder: RunFolder, driver: Driver) -> None:
     """Time a system that has been warmed up. An input that it has seen is timed only in a varied form."""
     found = first_rate(folder, driver)
+    if folder.run.traffic.replay and (done := derive.timed_lines(folder, folder.history())):
+        log.info("The replay stopped after %d requests. Its queue is lost, so it begins again.", len(done))
     # A resumed engine is in a fresh process, but a server may remember the timing that was interrupted.
     _time_once(folder, driver, found, bool(folder.run.settings.endpoint and folder.history().timings))
     if _was_remembered(folder, driver):
