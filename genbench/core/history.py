@@ -21,6 +21,7 @@ class Finished(Record):
     timing: int | None = None  # the number of the timing that it belongs to; None: untimed
     varied: bool = False  # the system had seen the input, so this is the output of a varied one
     query: int | None = None
+    turn: int | None = None  # its place in that query, which is the order in which the system takes them up
     issued_s: float | None = None  # when it was due, since the first query. Its latency counts from then
     late_s: float | None = None  # how long after that genbench issued it, where LoadGen did not
     latency_s: float | None = None

@@ -54,6 +54,7 @@ class Completed:
     logged: bool = False  # whether LoadGen put the response in its accuracy log
     varied: bool = False  # its sample was sent before, so this is the output of a varied copy
     late_s: float | None = None  # how long after it was due it was issued, if not by LoadGen
+    turn: int = 0  # its place in its query
 
 
 class Library:
@@ -131,6 +132,7 @@ class Issued(NamedTuple):
     chunks: list[tuple[float, float]]
     varied: bool = False
     late_s: float | None = None
+    turn: int = 0
 
 
 class Exchange(ABC):
@@ -220,9 +222,8 @@ class Exchange(ABC):
             logged = self.respond(job, end, now)
             if job.sample:
                 times = job.at - self.first_issue, now - job.at, job.chunks
-                self.deliver(
-                    Completed(job.sample, end.resolved(), job.query, *times, logged, job.varied, job.late_s)
-                )
+                how = logged, job.varied, job.late_s, job.turn
+                self.deliver(Completed(job.sample, end.resolved(), job.query, *times, *how))
             self.library.release(job.place)
             with self.changed:
                 self.unsettled -= 1

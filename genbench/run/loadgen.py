@@ -162,7 +162,10 @@ class LoadGen(Exchange):
             self.unbegun.update(keys if self.test.first_tokens else ())
         try:
             self.first_issue, samples = self.first_issue or at, self.library.samples
-            issued = [Issued(one.id, one.index, samples[one.index], self.queries, at, []) for one in query]
+            issued = [
+                Issued(one.id, one.index, samples[one.index], self.queries, at, [], turn=turn)
+                for turn, one in enumerate(query)
+            ]
             self.queries += 1
             self.system.submit([self.job(one, self.library.requests[one.place]) for one in issued])
             if self.test.traffic.closed_loop:

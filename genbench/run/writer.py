@@ -132,7 +132,10 @@ class Writer(Sink):
             **self._store(sample, output, keep, sync),
         )
         if self.timing is not None:
-            times = {name: getattr(completed, name) for name in ("query", "issued_s", "late_s", "latency_s")}
+            times = {
+                name: getattr(completed, name)
+                for name in ("query", "turn", "issued_s", "late_s", "latency_s")
+            }
             line = line.replace(timing=self.timing, chunks=output.in_tokens(completed.chunks), **times)
         if self.timing is not None and not line.problem:
             line = line.replace(
