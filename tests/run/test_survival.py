@@ -301,3 +301,28 @@ def test_outputs_are_not_held_in_memory(double, monkeypatch, scenario):
     monkeypatch.setattr(media, "write_image", lambda *args: time.sleep(0.005) or save(*args))
     double("image", "--samples", 12, "--scenario", scenario, "--batch-size", 1, "--mode", "performance")
     assert len(most) == 13 and max(most) <= 4
+
+
+@forks
+@pytest.mark.parametrize("sign", [signal.SIGKILL, signal.SIGTERM])
+def test_a_killed_replay_says_what_it_has_and_resumes_from_its_start(toy, tmp_path, child, sign):
+    (tmp_path / "log.csv").write_text("\n".join(["time_s", *(f"0.{step:02}5" for step in range(12))]))
+    path, journal = tmp_path / "run", tmp_path / "run" / "samples.jsonl"
+    pid = child.start("--traffic", "log.csv", "--batch-size", 1, "--output", path, fault="hang", fault_from=5)
+    processes.until(lambda: journal.exists() and journal.read_text().count("\n") == 5)
+    os.kill(pid, sign)
+    assert child.wait(pid) != 0
+    partial = derive.result(RunFolder(path))
+    assert (partial.verdict, partial.performance.samples, partial.performance.replay.requests) == (
+        "incomplete",
+        5,
+        12,
+    )
+    assert any("5 of its 12" in warning for warning in partial.warnings)
+
+    (tmp_path / "log.csv").unlink()
+    resumed = toy("resume", path)
+    second = [line for line in resumed.lines if line["timing"] == 1]
+    assert [line["issued_s"] for line in second] == pytest.approx([step / 100 for step in range(12)])
+    assert resumed.result["performance"]["latency_s"]["max"] == max(line["latency_s"] for line in second)
+    assert (resumed.code, resumed.result["performance"]["samples"], toy("verify", path).code) == (0, 12, 0)
