@@ -1,9 +1,10 @@
 """How long one machine takes for the requests of one workload, by their size and by how many it works on at once."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -60,7 +61,7 @@ class Service:
     workers: int = 1  # which can each hold a model of their own
     error_rate: float = 0
     volume_per_request: float = 1  # in the task's volume_unit
-    cold_start_s: float | None = None  # from a new process to its first output
+    cold_start_s: float | None = None  # until a new process serves at its usual speed; None: not measured
     caveats: tuple[str, ...] = ()  # what the runs do not show
 
     def slowed(self, factor: float) -> "Service":
@@ -182,47 +183,60 @@ class _Served(NamedTuple):
 
 def measure(folders: Sequence[RunFolder]) -> Service | None:
     """Return the model of what these runs of one workload on one machine timed, or None if they timed nothing."""
-    timed = [(folder, derive.timed_lines(folder, folder.history())) for folder in folders]
-    served = [one for folder, lines in timed if lines for one in _served(folder, lines)]
-    if not served:
+    runs = {folder: lines for folder in folders if (lines := derive.timed_lines(folder, folder.history()))}
+    if not (served := [one for folder, lines in runs.items() for one in _served(folder, lines)]):
         return None
-    settings = [folder.run.settings for folder, lines in timed if lines]
-    workers, is_remote = max(one.workers for one in settings), any(one.endpoint for one in settings)
     names = {name for one in served for name in one.times_s}
     times = {name: np.array([one.times_s.get(name, math.nan) for one in served]) for name in names}
-    known = [name for name in (*FACTORS, *TERMS) if all(name in one.sizes for one in served)]
+    known = [name for name in (*FACTORS, *TERMS) if all(one.sizes.get(name) for one in served)]
     sizes = {name: np.array([one.sizes[name] for one in served], float) for name in known}
     levels = np.array([one.level for one in served])
+    workers, is_opaque = max(one.run.settings.workers for one in runs), any(map(_is_opaque, runs))
 
     # The levels may have had samples of different sizes, so each is held against what its sizes would lead to expect.
     fitted = np.broadcast_to(_trend(sizes, times["latency"])(sizes), len(levels))
-    steps = np.unique(levels)
-    slow = np.array([times["latency"][levels == one].sum() / fitted[levels == one].sum() for one in steps])
-    times["latency"] /= (slow / slow[0])[np.searchsorted(steps, levels)]
+    steps, places = np.unique(levels, return_inverse=True)
+    slow = np.bincount(places, times["latency"]) / np.bincount(places, fitted)
+    times["latency"] /= (slow / slow[0])[places]
     slow, top = np.maximum.accumulate(slow / slow[0]), int(steps[-1])
     if any(one.batched for one in served):
-        queue = Queue(workers, top, float(slow[-1] - 1) / (top - steps[0]) if len(steps) > 1 else 0)
-        times["latency"] /= 1 + queue.marginal * (steps[0] - 1)
+        queue = Queue(workers, top, float(slow[-1] - 1) / max(top - 1, 1))
     else:
-        top = int(steps[np.argmax(steps / slow >= KNEE * (steps / slow).max())]) if is_remote else top
+        top = int(steps[np.argmax(steps / slow >= KNEE * (steps / slow).max())]) if is_opaque else top
         by_level = np.interp(np.arange(1, max(top, workers) + 1), steps, slow)
         queue = Queue(len(by_level), slowdown=tuple(by_level.tolist()))
     kept = levels <= top
-    setups = [derive._setup(folder.run, folder.history()) for folder, lines in timed if lines]
+    loads = [
+        _loading_s(one, float(np.median(times["latency"]))) for one in runs if not one.run.settings.endpoint
+    ]
     return Service(
         times_s={name: values[kept] for name, values in times.items()},
         levels=levels[kept],
         sizes={name: values[kept] for name, values in sizes.items()},
-        queue=replace(queue, swap_s=max(one.load_s or 0 for one in setups)),
+        queue=replace(queue, swap_s=max((swap_s for _, swap_s in loads), default=0)),
         workers=workers,
-        error_rate=float(np.mean([bool(line.problem) for _, lines in timed for line in lines])),
-        volume_per_request=float(np.mean([one.volume for one in served])),
-        cold_start_s=None if is_remote else max((one.load_s or 0) + (one.warm_up_s or 0) for one in setups),
-        caveats=tuple(_caveats(steps, queue, is_remote)),
+        error_rate=fmean(bool(line.problem) for lines in runs.values() for line in lines),
+        volume_per_request=fmean(one.volume for one in served),
+        cold_start_s=max((start_s for start_s, _ in loads), default=None),
+        caveats=tuple(_caveats(runs, steps, queue)),
     )
 
 
-def _caveats(levels: np.ndarray, queue: Queue, is_remote: bool) -> Iterator[str]:
+def _is_opaque(folder: RunFolder) -> bool:
+    """Say whether the system queues in its own way, which only its times can show."""
+    return bool(folder.run.settings.endpoint) or len(folder.run.stages) > 1
+
+
+def _loading_s(folder: RunFolder, usual_s: float) -> tuple[float, float]:
+    """Return how long a new process takes until it serves at its usual speed, and a live one to change models."""
+    if cold := folder.history().cold_start:
+        swap_s = cold.load_s + max(0, cold.first_output_s - usual_s)
+        return cold.imports_s + swap_s, swap_s
+    startup, warm_up_s = derive.timed_startup(folder.history())
+    return (startup.load_s or 0) + (warm_up_s or 0), startup.load_s or 0
+
+
+def _caveats(runs: Mapping[RunFolder, list[Finished]], levels: np.ndarray, queue: Queue) -> Iterator[str]:
     if levels[0] > 1:
         yield (
             f"No run timed fewer than {levels[0]} requests at once, so a request on an idle machine is taken to be "
@@ -230,36 +244,53 @@ def _caveats(levels: np.ndarray, queue: Queue, is_remote: bool) -> Iterator[str]
         )
     if levels[-1] == 1 < queue.servers and queue.batch == 1:
         yield f"No run kept the {queue.servers} workers busy at once, so they are taken not to slow each other."
-    if levels[-1] == 1 and is_remote:
+    if levels[-1] == 1 and any(map(_is_opaque, runs)):
         yield (
-            "The server was timed on one request at a time, so it is taken to work on one at a time. A sweep of "
+            "Only one request at a time was timed, so a machine is taken to work on one at a time. A sweep of "
             "--concurrency may show that fewer machines will do."
         )
+    unordered = (
+        one.run.traffic.scenario == "offline" and lines[0].turn is None for one, lines in runs.items()
+    )
+    if queue.servers > 1 and all(unordered):
+        yield "The run did not record when each sample began, so it hides the slowest ones. Run it again."
 
 
 def _served(folder: RunFolder, lines: Sequence[Finished]) -> Iterator[_Served]:
     """Yield the samples that were made, each with the time from when the machine took it up."""
-    settings, scenario = folder.run.settings, folder.run.traffic.scenario
-    task = TASKS[settings.workload]
-    lines = sorted(lines, key=lambda line: (line.issued_s or 0, line.latency_s or 0))
+    settings, traffic = folder.run.settings, folder.run.traffic
+    task = TASKS[settings.workload](settings.generation)
+    lines = sorted(lines, key=lambda line: (line.issued_s or 0, line.turn or 0, line.latency_s or 0))
     issued = np.array([line.issued_s or 0 for line in lines])
     ends = issued + [line.latency_s or 0 for line in lines]
-    is_open = scenario in ("server", "replay")
-    # The samples of one query go to an endpoint a batch at a time, and queries do not wait for each other.
-    unqueued = settings.endpoint and scenario not in ("offline", "multi-stream")
-    starts = _starts(issued, ends, len(lines) if unqueued else settings.workers * settings.batch_size)
-    batched = not settings.endpoint and settings.batch_size > 1
-    if batches := batched and _batches(issued, starts, ends, settings.workers, settings.batch_size):
+    places = settings.workers * settings.batch_size
+    # An endpoint is sent the samples of one query a batch at a time, and everything else at once.
+    if _is_opaque(folder) and not (settings.endpoint and traffic.scenario in ("offline", "multi-stream")):
+        places = max(len(lines), traffic.concurrency or 0)
+    starts = _starts(issued, ends, places)
+    batches = None
+    if not _is_opaque(folder) and settings.batch_size > 1:
+        batches = _batches(issued, starts, ends, settings.workers, settings.batch_size)
+    if batches:
         starts, levels = batches
+    elif traffic.concurrency:
+        levels = np.full(len(lines), min(traffic.concurrency, places))
     else:
-        levels = _levels(starts, ends, is_open)
+        levels = _levels(starts, ends, traffic.scenario in ("server", "replay"))
+    if (traffic.concurrency or 0) > (1 if batches else places) and len(lines) > places:
+        levels[:places] = 0  # they waited for requests that the journal leaves out
     for line, wait_s, level in zip(lines, starts - issued, levels, strict=True):
         if level and not line.problem:
-            times = {name: seconds - wait_s * (name in FOLLOWS) for name, seconds in line.times_s.items()}
-            times["latency"] = (line.latency_s or 0) - wait_s
-            times = {name: max(seconds, 1e-9 * (name == "latency")) for name, seconds in times.items()}
-            volume = (line.produced or task.work(folder.samples[line.index])) / task.work_per_volume
-            yield _Served(times, int(level), _sizes(folder, line), volume, bool(batches))
+            times = {name: max(one - wait_s * (name in FOLLOWS), 0) for name, one in line.times_s.items()}
+            times["latency"] = max((line.latency_s or 0) - wait_s, 1e-9)
+            sample = folder.samples[line.index]
+            if traffic.arrivals:
+                sample = sample.with_inputs(**traffic.arrivals[line.query or 0].inputs)
+            sizes = task.sizes(sample) | line.counts | {"output_tokens": line.tokens or 0}
+            if line.produced and task.work_unit == "audio seconds":
+                sizes["audio_seconds"] = line.produced
+            volume = (line.produced or task.work(sample)) / task.work_per_volume
+            yield _Served(times, int(level), sizes, volume, bool(batches))
 
 
 def _starts(issued: np.ndarray, ends: np.ndarray, places: int) -> np.ndarray:
@@ -305,20 +336,3 @@ def _levels(starts: np.ndarray, ends: np.ndarray, is_open: bool) -> np.ndarray:
     )
     levels = np.maximum(1, (np.bincount(groups, means) / counts + 0.25).astype(int))
     return np.where(counts >= min(MIN_LEVEL, counts.max()), levels, 0)[groups]
-
-
-def _sizes(folder: RunFolder, line: Finished) -> dict[str, float]:
-    """Return a sample's sizes, by the names that a request log has for them."""
-    sample, generation = folder.samples[line.index], folder.run.settings.generation
-    unit = TASKS[folder.run.settings.workload].work_unit
-    sizes = {
-        "audio_seconds": sample.seconds or (line.produced if unit == "audio seconds" else None),
-        "pixels": math.prod(generation.size(sample)),
-        "frames": generation.frames,
-        "steps": generation.steps,
-        "images": 1,
-        "prompt_tokens": line.counts.get("prompt_tokens"),
-        "output_tokens": line.tokens,
-        "characters": len(sample.prompt) if unit else None,  # a picture's time does not follow its prompt
-    }
-    return {name: size for name, size in sizes.items() if size}
