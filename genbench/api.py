@@ -14,7 +14,7 @@ from genbench.gate import derive
 from genbench.hardware import machine
 from genbench.models import user
 from genbench.run import execution
-from genbench.run.parsing import Given, as_command, as_flags, parse
+from genbench.run.parsing import Given, as_command, as_flags, parse, spelled_out
 from genbench.studies import series, sweep
 from genbench.studies.series import StudyResult
 from genbench.studies.suite import running as suites
@@ -36,7 +36,7 @@ def benchmark(task: str, **options: Any) -> Result | StudyResult:
     run and return a StudyResult. Raises InputError where the command would exit 2 with no result.
     """
     code = user.from_function(options["engine"]) if callable(options.get("engine")) else None
-    given = options | ({"engine": code.name} if code else {})
+    given = spelled_out(options | ({"engine": code.name} if code else {}))
     threads = sys.modules["torch"].get_num_threads() if "torch" in sys.modules else None
     try:
         if task != "suite" and not (chosen := parse(given, task)).sweep:
@@ -60,7 +60,9 @@ def _study(task: str, given: Given) -> series.Ended:
         return sweep.run(task, given, own_process=False)
     plan = given.pop("plan", None)
     flags = as_flags({name: given[name] for name in suites.OPTIONS if name in given})
-    command = as_command([task, *([str(plan)] if plan else []), *flags])
+    command = as_command(
+        [task, *([str(plan)] if plan else []), *flags, *["--together"] * bool(given.get("together"))]
+    )
     return suites.run(plan and Path(plan), given, command, own_process=False)
 
 

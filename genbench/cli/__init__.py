@@ -57,6 +57,7 @@ def _application(tasks: tuple[str, ...]) -> App:
     for place, command in enumerate([*map(running.task_command, tasks), *COMMANDS]):
         app.command(command, sort_key=place)
     app.command(running.time_again, show=False)
+    app.command(suite.time_beside, show=False)
     return app
 
 

@@ -88,7 +88,7 @@ def _benchmark(task: str, given: Given, json: bool) -> int:
     from genbench.run import execution
 
     with summary_expected(given):
-        if (chosen := parsing.parse(given, task)).sweep:
+        if (chosen := parsing.parse(given := parsing.spelled_out(given), task)).sweep:
             return suite.sweep(task, given, json)
         return show(lambda: execution.run(task, chosen, console.command), json)
 

@@ -5,8 +5,8 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 
 from genbench.core import threads
 
@@ -15,21 +15,36 @@ PARENT = "GENBENCH_PARENT"
 STOP_WAIT_S = 30
 
 
-def launch(arguments: Sequence[str]) -> int:
-    """Return the command's exit code. If this process is stopped, the child is stopped cleanly first."""
+@contextmanager
+def _running(arguments: Sequence[str]) -> Iterator["subprocess.Popen[bytes]"]:
+    """Start a command. If it outlasts the block, it is stopped cleanly."""
     environment = os.environ | {PARENT: str(os.getpid())}
     with subprocess.Popen([*PROGRAM, *arguments], stdout=subprocess.DEVNULL, env=environment) as process:
         try:
-            while (code := process.poll()) is None:
-                time.sleep(threads.POLL_S)
-        except BaseException:
+            yield process
+        finally:
             process.send_signal(signal.SIGTERM)
             try:
                 process.wait(STOP_WAIT_S)
             finally:
                 process.kill()
-            raise
+
+
+def launch(arguments: Sequence[str]) -> int:
+    """Return the command's exit code. If this process is stopped, the child is stopped cleanly first."""
+    with _running(arguments) as process:
+        while (code := process.poll()) is None:
+            time.sleep(threads.POLL_S)
     return code if code >= 0 else 3
+
+
+def launch_together(commands: Sequence[Sequence[str]]) -> int | None:
+    """Run the commands at once. If one fails, stop the others and return its place."""
+    with ExitStack() as stack:
+        processes = [stack.enter_context(_running(one)) for one in commands]
+        while None in (codes := [one.poll() for one in processes]) and not any(codes):
+            time.sleep(threads.POLL_S)
+    return next((place for place, code in enumerate(codes) if code), None)
 
 
 def end_with_parent() -> None:

@@ -9,7 +9,7 @@ from genbench.core import limits, stats
 from genbench.core.history import Finished
 from genbench.core.records import Run, Scores
 from genbench.core.result import Check, Performance, Setup
-from genbench.gate import checks
+from genbench.gate import checks, failures
 
 
 def times(run: Run, timed: Sequence[Finished], measure: str, failed_s: float | None = None) -> list[float]:
@@ -44,6 +44,12 @@ def figures(
 def missed(run: Run, found: dict[str, float | None] | None) -> list[str]:
     """Return the names of the limits that these `figures` are over."""
     return [name for name, one in (found or {}).items() if one is None or one > run.traffic.limits[name]]
+
+
+def missed_by(run: Run, lines: Sequence[Finished]) -> list[str]:
+    """Return the names of the limits that these requests miss. With no error rate, any failure misses that."""
+    refused = sum(line.failed for line in lines) > failures.allowed(run, len(lines))
+    return missed(run, figures(run, lines)) + [limits.ERROR_RATE] * refused
 
 
 def share_within(run: Run, timed: Sequence[Finished]) -> float | None:

@@ -40,6 +40,11 @@ def stretch(replay: Replay) -> str:
     return f"{count(replay.requests, 'request')} of {replay.name}{since}, in {seconds(replay.span_s)}{rate}"
 
 
+def share(value: float) -> str:
+    """Return a percentage that is rounded down, so that only the whole is 100%."""
+    return f"{math.floor(round(1000 * value, 6)) / 10:g}%"
+
+
 def score(name: str, value: float) -> str:
     unit = metrics.find(name).unit
     return f"{value:.{2 if unit or abs(value) > 1 else 4}f}{unit}"

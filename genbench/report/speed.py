@@ -1,12 +1,11 @@
 """The sections of a run's report on its speed, and on its GPUs while it was timed."""
 
-import math
 from collections.abc import Iterator
 
 from genbench.core import limits
 from genbench.core.result import Result
 from genbench.core.telemetry import MAX_THROTTLED, Card, GpuSummary, Telemetry
-from genbench.report import charts, equipment
+from genbench.report import charts, equipment, numbers
 from genbench.report.blocks import (
     Axis,
     Bar,
@@ -68,7 +67,7 @@ def tiles(view: RunView) -> Iterator[Tile]:
         each = (f"{limited(figures, name)}, limit {limits.amount(name, bound)}" for name, bound in bounds)
         yield Tile(
             "Within the limits",
-            f"{math.floor(1000 * figures.within_limits) / 10:g}% of requests",
+            f"{numbers.share(figures.within_limits)} of requests",
             "; ".join(each),
         )
     if late := figures.lateness_s:
@@ -99,8 +98,8 @@ def stages(result: Result, unit: str) -> Iterator[Block]:
         share = f"{ours.get(name, 0) / (sum(ours.values()) or 1):.0%}"
         rows.append(Row([label, before, after, share, Cell(bars=bars)]))
         lines.append(f"{label} {after}, was {before}" if theirs else f"{label} {after}")
-    numbers = (Column(title, "number") for title in ("Baseline", "This run", "Share"))
-    table = Table([Column(f"For one {unit}"), *numbers, Column("")], rows)
+    figures = (Column(title, "number") for title in ("Baseline", "This run", "Share"))
+    table = Table([Column(f"For one {unit}"), *figures, Column("")], rows)
     yield on_page(Heading("Where the time went", 2 if theirs else 3), table, half=True)
     yield Group([Facts([("Stages", lines if theirs else ", ".join(lines))])], ("terminal", "markdown"))
 

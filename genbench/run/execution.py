@@ -83,6 +83,15 @@ def time_again(folder: RunFolder, options: Options) -> None:
         retiming.time_here(folder, family, options.sample_timeout)
 
 
+def time_beside(folder: RunFolder, options: Options, place: Path) -> None:
+    """Time a finished run once more, beside its suite's other workloads. Its own folder is left as it is."""
+    with stoppable():
+        from genbench.run import beside, model_choice, resume
+
+        family = resume.prepare(folder, model_choice.user_code(options), "time", options.workflow)
+        beside.carry_out(folder, family, options.sample_timeout, place)
+
+
 def rescore(folder: RunFolder, given: parsing.Given) -> Ended:
     """Score a run's saved outputs again. Only the options in `given` replace the run's own."""
     options = parsing.parse(given, folder.run.settings.workload, "rescore")

@@ -59,6 +59,13 @@ def parse(given: Mapping[str, Any], task: str | None = None, command: str = "run
         raise InputError(f"{flag(str(fault['loc'][0]))} {rule}, not {fault['input']}.") from None
 
 
+def spelled_out(given: Given) -> Given:
+    """Turn --concurrency 1,2,4 into the sweep that it is short for."""
+    if "," not in (loads := ",".join(items(given.get("concurrency", "")))):
+        return given
+    return given | {"concurrency": None, "sweep": f"concurrency={loads} {given.get('sweep') or ''}".strip()}
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, float) and not abs(value) < float("inf"):
         raise ValueError("is not a number of more than 0. Give a finite one")

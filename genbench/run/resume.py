@@ -57,7 +57,7 @@ def prepare(
     local = not run.settings.endpoint and not run.imported
     if local:
         machine.choose_device(run.settings.device, here)
-        if timing.is_due(folder) or retiming.is_due(folder):
+        if verb == "time" or timing.is_due(folder) or retiming.is_due(folder):
             changes += _differences(_hardware(run.machine), _hardware(here))
     if run.settings.endpoint and _needs_server(folder):
         changes += _server_changes(folder)

@@ -19,12 +19,12 @@ import numpy as np
 
 from genbench.core import progress, queueing, stats
 from genbench.core.history import Finished
-from genbench.core.limits import Limits, on_times, split
+from genbench.core.limits import ERROR_RATE, Limits, on_times, split
 from genbench.core.queueing import Queue
 from genbench.core.records import Run, Sample
-from genbench.gate import failures, limits
+from genbench.gate import limits
 from genbench.run.driver import Driver
-from genbench.run.loadgen import Completed, Sink
+from genbench.run.exchange import Completed, Sink
 from genbench.tasks.base import Task
 
 log = logging.getLogger(__name__)
@@ -75,15 +75,6 @@ class _Trial(Sink):
         self.advance(1)
 
 
-def holds(run: Run, lines: Sequence[Finished]) -> bool:
-    """Say whether these requests meet every limit of the run."""
-    return not _refused(run, lines) and not limits.missed(run, limits.figures(run, lines))
-
-
-def _refused(run: Run, lines: Sequence[Finished]) -> bool:
-    return sum(line.failed for line in lines) > failures.allowed(run, len(lines))
-
-
 def search(run: Run, samples: Sequence[Sample], driver: Driver, logs: Path) -> Found:
     """Return the rate to offer a system that has been warmed up. It is sent none of the true inputs."""
     numbers = count(1)
@@ -98,12 +89,15 @@ def search(run: Run, samples: Sequence[Sample], driver: Driver, logs: Path) -> F
             driver.test(pool, run.traffic.replace(rules="genbench"), place, sink, rate=rate, varied=True)
         return sorted(sink.lines, key=lambda line: line.issued_s or 0)
 
+    def held(rate: float) -> bool:
+        return not limits.missed_by(run, trial(rate))
+
     costs = _costs_alone(driver, samples)
     queues = _queues(driver, samples, costs)
     ceiling = capacity = queues[0].capacity(fmean(costs.values()))
     rate = TRIAL_LOAD * capacity
     for _ in range(TRIALS):
-        if not _refused(run, lines := trial(rate)):
+        if ERROR_RATE not in limits.missed_by(run, lines := trial(rate)):
             break
         ceiling = rate = rate / 2
     made, bounds = [line for line in lines if not line.failed] or lines, on_times(run.traffic.limits)
@@ -112,10 +106,8 @@ def search(run: Run, samples: Sequence[Sample], driver: Driver, logs: Path) -> F
         queues, list(costs.values()), seen, _waited(run, lines), _after_first_output(made, costs)
     )
     found = Found(ceiling) if ceiling < min(capacity, found.rate) else found
-    if any(split(name)[0] != "latency" for name in bounds) and not holds(run, trial(found.rate)):
-        found = Found(
-            _bisect(lambda rate: holds(run, trial(rate)), found.rate, REAL_BISECTIONS) or found.rate
-        )
+    if any(split(name)[0] != "latency" for name in bounds) and not held(found.rate):
+        found = Found(_bisect(held, found.rate, REAL_BISECTIONS) or found.rate)
     log.info("Timing it at %.3g queries/s. Its capacity is about %.3g.", found.rate, capacity)
     return found
 

@@ -11,10 +11,10 @@ from genbench.core.assets import digest
 from genbench.core.history import Finished, Timing
 from genbench.core.records import Sample
 from genbench.core.store import SIGNATURES, RunFolder, sign, write_whole
-from genbench.gate import derive, failures, speed
+from genbench.gate import derive, failures, limits, speed
 from genbench.run import prefixes
 from genbench.run.driver import Driver, duration_in_words, windows_of
-from genbench.run.search import Found, holds, search
+from genbench.run.search import Found, search
 from genbench.run.writer import TooManyBroken, Writer
 
 log = logging.getLogger(__name__)
@@ -104,7 +104,7 @@ def _better_rate(folder: RunFolder, rate: float) -> float | None:
     figures = derive.performance(folder)
     if searched:
         timed = derive.timed_lines(folder, folder.history())
-        missed = not holds(folder.run, timed) or (official and not figures.loadgen_valid)
+        missed = limits.missed_by(folder.run, timed) or (official and not figures.loadgen_valid)
         # If most requests miss, a slightly lower rate will not help.
         return SERVER_BACK_OFF * rate if missed and (figures.within_limits or 0) >= NEAR_SHARE else None
     if (

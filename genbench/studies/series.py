@@ -1,7 +1,7 @@
 """What a sweep and a suite share: runs that are made one after another, each in its own process and folder."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,8 @@ class StudyResult:
 
     folder: Path
     results: dict[str, Result | None]  # by the name of the point or workload; None if it did not begin
-    fastest: str | None = None  # the name of a sweep's fastest point that passed
+    fastest: str | None = None  # of a sweep: the name of the fastest point that passed, or highest load
+    neighbours: Sequence[dict[str, Any]] = ()  # of a suite with `together`, as --json lists them
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,14 @@ class Series:
         self.exit_codes: dict[str, int] = {}  # of the members that had their turn
         self.stop_code = 0
 
-    def run(self, noun: str, own_process: bool, baselines: Sequence[Member] = ()) -> None:
-        """Finish the baselines, which must not fail, and then each member, whose failure stops no other."""
+    def run(
+        self,
+        noun: str,
+        own_process: bool,
+        baselines: Sequence[Member] = (),
+        then: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Finish the baselines, which must not fail, and each member, whose failure stops no other. Call `then`."""
         with stoppable(self.options.time_limit, own_process):
             try:
                 for baseline in baselines:
@@ -75,6 +82,7 @@ class Series:
                 for number, member in enumerate(self.members, 1):
                     log.info("\n%s %d of %d: %s", noun, number, len(self.members), member.name)
                     self.exit_codes[member.name], self.results[member.name] = self._finish(member)
+                then()
             except Interrupted as stop:
                 log.warning("%s To go on, run the same command with --output %s", stop, self.root)
                 self.stop_code = stop.exit_code
@@ -85,16 +93,22 @@ class Series:
         path = self.root / member.name
         return derive.result(RunFolder(path)) if (path / "run.json").exists() else None
 
+    def _given(self, member: Member) -> Given:
+        return member.given | {name: value for name in PASSED_ON if (value := getattr(self.options, name))}
+
+    def options_to_resume(self, member: Member) -> Given:
+        return {name: one for name, one in self._given(member).items() if name in parsing.accepted("resume")}
+
     def _finish(self, member: Member) -> tuple[int, Result | None]:
         """Start or resume a run unless it has ended, and return its exit code and its result."""
         path, result = self.root / member.name, self._result(member)
-        given = member.given | {name: value for name in PASSED_ON if (value := getattr(self.options, name))}
+        given = self._given(member)
         if not result or result.verdict == "incomplete" or RunFolder(path).history().interim_sha256:
             if member.refusal:
                 log.error("%s", member.refusal)
                 return 2, result
             if result:
-                again = {name: given[name] for name in parsing.accepted("resume") if name in given}
+                again = self.options_to_resume(member)
                 command = ["resume", *parsing.as_flags(again), "--json", "--", str(path)]
             else:
                 command = [member.task, *parsing.as_flags(given | {"output": path}), "--json"]

@@ -1,4 +1,4 @@
-"""Runs a grid of settings against one baseline, and names the fastest point that passes."""
+"""Runs a grid of settings against one baseline, and names the fastest point, or the highest load, that passes."""
 
 import re
 import shlex
@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 from genbench.core import options
 from genbench.core.errors import InputError
+from genbench.core.limits import ERROR_RATE, written
 from genbench.core.masking import mask
 from genbench.core.names import BUILT_IN_ENGINES
 from genbench.core.quantities import items
@@ -23,6 +24,7 @@ from genbench.report.blocks import Block, Command, Sentence, Span
 from genbench.run import model_choice, parsing, resolve
 from genbench.run.execution import exit_code
 from genbench.run.parsing import Given
+from genbench.studies import load_curve
 from genbench.studies.comparison.compare import compare_sweep
 from genbench.studies.series import OF_THE_PARENT, PASSED_ON, Ended, Member, Series, StudyResult, without
 
@@ -37,6 +39,7 @@ INPUTS_AND_SCORING = (
     *("prompts", "dataset", "pack", "repeats", "samples"),
     *("language", "alignment_model", "variant"),
 )
+OF_A_REPLAY = ("traffic", "busiest", "rate_scale", "workload")
 LEFT_OUT = "none"
 VALUE = r""""[^"]+"|'[^']+'|[^\s,;"'][^\s,;]*"""
 TERM = re.compile(rf"-*([\w-]+)\s*=\s*((?:{VALUE})(?:\s*,\s*(?:{VALUE}))*)(?:[;\s]+|$)")
@@ -175,10 +178,21 @@ def _add_baselines(
             else first.given["engine"]
         )
         changes = {"mode": "accuracy", "engine": engine, "batch_size": batch_size}
-        baselines.append(Member(name, first.task, without(first.given, *NOT_IN_A_BASELINE) | changes))
+        given = _unloaded(without(first.given, *NOT_IN_A_BASELINE), first.task)
+        baselines.append(Member(name, first.task, given | changes))
         for one in group:
             one.given["baseline"] = root / name
     return baselines
+
+
+def _unloaded(given: Given, task: str) -> Given:
+    """Return a baseline's options without the point's load, since quality can fall with that."""
+    point = parsing.parse(given, task)
+    if point.scenario == "server":  # which needs its limits even where nothing is timed
+        return given
+    errors = [written(*pair) for pair in point.limits.items() if pair[0] == ERROR_RATE]
+    given = without(given, "scenario", *OF_A_REPLAY) if point.traffic else given
+    return given | {"limit": errors or None} | ({"concurrency": 1} if point.concurrency else {})
 
 
 def _gated_already(member: Member, profile: Profile) -> bool:
@@ -217,7 +231,12 @@ def _conclude(series: Series, values: Mapping[str, Given]) -> Ended:
     """Compare the points, and write the page and the summaries. `values` has each point's own."""
     root, results = series.root, series.results
     folders = [root / name for name, result in results.items() if result]
-    fastest, comparison = compare_sweep(folders) if folders else (None, [])
+    load, curve = _load_curve(series, values)
+    best = load_curve.choose(curve)
+    if curve:
+        fastest, comparison = best.name if best else None, list(load_curve.report(curve, load))
+    else:
+        fastest, comparison = compare_sweep(folders) if folders else (None, [])
     answer = "No point passed."
     if fastest:
         flags = shlex.join(as_typed(values[fastest]))
@@ -230,9 +249,30 @@ def _conclude(series: Series, values: Mapping[str, Given]) -> Ended:
     report.append(verdict)
     if folders:
         pages.save(root / "sweep.html", pages.document(f"genbench sweep: {root.name}", comparison))
-        report.append(Command("Speed against quality", str(root / "sweep.html")))
+        report.append(
+            Command(
+                "Throughput against latency" if curve else "Speed against quality", str(root / "sweep.html")
+            )
+        )
     verdicts = {result.verdict for result in results.values() if result}
     passes = [exit_code(one, False) for one in results.values() if one and one.verdict == "pass"]
     code = series.stop_code or (3 if "incomplete" in verdicts else min(passes, default=1) if verdicts else 2)
     fields = {"folder": str(root), "fastest": fastest, "points": series.rows("point")}
+    fields |= {"highest_load": {load: best.load} if best else None} if load else {}
     return Ended(StudyResult(root.absolute(), results, fastest), code, fields, report, [verdict])
+
+
+def _load_curve(series: Series, values: Mapping[str, Given]) -> tuple[str, list[load_curve.Point]]:
+    """Return the load that every point has a value of, if there is one, and the points that have a result."""
+    load = next((name for name in load_curve.LOADS if all(own.get(name) for own in values.values())), "")
+    return load, [
+        load_curve.Point(
+            name,
+            getattr(parsing.parse({load: values[name][load]}), load),
+            mask(shlex.join(as_typed(without(values[name], load)))),
+            result,
+            RunFolder(series.root / name).run.traffic.limits,
+        )
+        for name, result in series.results.items()
+        if load and result
+    ]

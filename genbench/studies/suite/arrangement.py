@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 RANK_EFFICIENCY = 0.8  # an assumption: the share of the ideal speed-up that ranks give one sample
 SCORING_SHARE = 0.15  # of a sample's time: an allowance for saving and scoring it
+ROUND_TURNS = 2  # an allowance: timing workloads together takes as long as so many of them do alone
 SPARE_SHARE = 0.1  # of the budget
 # What a trial leaves out, as it only times a few samples.
 NOT_IN_A_TRIAL = (
@@ -46,8 +47,13 @@ class Cost:
     latency_s: float
 
 
-def arrange(entries: Sequence[Entry], root: Path, deadline: float | None, quiet: bool) -> list[Workload]:
-    """Return the workloads with every option that they will run with. `deadline` is on time.monotonic's clock."""
+def arrange(
+    entries: Sequence[Entry], root: Path, deadline: float | None, quiet: bool, rounds: int = 0
+) -> list[Workload]:
+    """Return the workloads with every option that they will run with.
+
+    `deadline` is on time.monotonic's clock. It is also for the `rounds` in which they are timed together.
+    """
     accelerators = len(machine.accelerators())
     placed = [on_whole_machine(entry.workload, accelerators) for entry in entries]
     for entry, workload in zip(entries, placed, strict=True):
@@ -71,7 +77,8 @@ def arrange(entries: Sequence[Entry], root: Path, deadline: float | None, quiet:
             costs.get(place) or _trial(placed[place], runs[place], root, quiet)
             for place in range(len(placed))
         ]
-        counts = sample_counts(every, [len(run.samples) for run in runs], deadline - time.monotonic())
+        budget_s = (deadline - time.monotonic()) * len(every) / (len(every) + ROUND_TURNS * rounds)
+        counts = sample_counts(every, [len(run.samples) for run in runs], budget_s)
         for place, count in enumerate(counts):
             if count < len(runs[place].samples):
                 placed[place] = _shortened(placed[place], runs[place], count, every[place])

@@ -18,7 +18,7 @@ from genbench.run.option_files import Table
 from genbench.studies.series import OF_THE_PARENT
 from genbench.tasks import TASKS
 
-RECORD, PLAN = "suite.json", "plan.toml"
+RECORD, PLAN, NEIGHBOURS = "suite.json", "plan.toml", "neighbours.json"
 NAME = r"\w(?:[\w .+-]{0,62}\w)?"  # of a folder, on any file system
 DEMAND = ("traffic", "peak")  # which a plan may also give once, for all its workloads
 MAX_PEAK = 744  # all of a month's requests in one hour
@@ -121,7 +121,11 @@ def _workload(table: Table, shared: dict[str, Any]) -> Workload:
         if not isinstance(task, str) or task not in TASKS:
             raise InputError(f"A workload's task must be one of {', '.join(TASKS)}, not {task!r}.")
     with table.blamed("name"):
-        if not isinstance(name, str) or not re.fullmatch(NAME, name) or name.casefold() in (RECORD, PLAN):
+        if (
+            not isinstance(name, str)
+            or not re.fullmatch(NAME, name)
+            or name.casefold() in (RECORD, PLAN, NEIGHBOURS)
+        ):
             raise InputError(f"{name!r} cannot name a folder. Use up to 64 letters, digits, dots and dashes.")
     with table.blamed("daily_volume"):
         if volume is not None and (type(volume) not in (int, float) or not 0 < volume < 1e15):

@@ -22,8 +22,8 @@ from genbench.report import explanation, summaries
 from genbench.report.blocks import Block, Command, Facts, Span, Text
 from genbench.run import parsing
 from genbench.run.parsing import Given
-from genbench.studies.series import Ended, Member, Series, StudyResult
-from genbench.studies.suite import logs
+from genbench.studies.series import Ended, Member, Series, StudyResult, without
+from genbench.studies.suite import logs, neighbours
 from genbench.studies.suite.plan import PLAN, RECORD, Entry, Suite, Workload, is_suite, read_plan, read_suite
 from genbench.tasks import TASKS
 
@@ -33,6 +33,7 @@ BEST_TO_WORST = (0, 4, 1, 2, 3)  # exit codes
 
 def run(plan: Path | None, given: Given, command: str, own_process: bool = True) -> Ended:
     """Run each workload of a plan, or each task where there is none. A suite that was begun is taken up."""
+    together, given = bool(given.get("together")), without(given, "together")
     for name in given.keys() - OPTIONS:
         raise InputError(f"A suite has no option {name!r}. Put a workload's own options in the plan.")
     chosen, began = parsing.parse(given), time.monotonic()
@@ -42,11 +43,15 @@ def run(plan: Path | None, given: Given, command: str, own_process: bool = True)
         entries = [_gated(entry, chosen.baseline) for entry in entries] if chosen.baseline else entries
         entries = [_without_secrets(entry) for entry in entries]
         planned = [entry.workload for entry in entries]
+        if together:
+            neighbours.check(entries)
         if not is_suite(root):
             with stoppable(own_process=own_process):
-                _begin(entries, plan, root, deadline, command, chosen.quiet)
+                _begin(entries, plan, root, deadline, command, chosen.quiet, together)
         elif read_suite(root).planned != planned:
             raise InputError(f"{root} holds a suite of another plan. Name a new folder with --output.")
+        if together:
+            neighbours.ask_for(root, [one.name for one in planned])
         chosen = replace(chosen, time_limit=deadline and max(deadline - time.monotonic(), 1))
         return _carry_out(root, chosen, {_engine(one) for one in planned}, own_process)
 
@@ -88,7 +93,13 @@ def _without_secrets(entry: Entry) -> Entry:
 
 
 def _begin(
-    entries: Sequence[Entry], plan: Path | None, root: Path, deadline: float | None, command: str, quiet: bool
+    entries: Sequence[Entry],
+    plan: Path | None,
+    root: Path,
+    deadline: float | None,
+    command: str,
+    quiet: bool,
+    together: bool,
 ) -> None:
     """Fit the plan to this machine, and write the suite's record."""
     from genbench.run.plan import now
@@ -102,7 +113,9 @@ def _begin(
         if (source := entry.workload.traffic) and source not in demand:
             with entry.blamed("traffic"):
                 demand[source] = traffic.read(source)
-    workloads, planned = arrange(entries, root, deadline, quiet), [entry.workload for entry in entries]
+    planned = [entry.workload for entry in entries]
+    rounds = len(neighbours.groups([one.name for one in planned])) if together else 0
+    workloads = arrange(entries, root, deadline, quiet, rounds)
     text = Suite(created=now(), command=command, planned=planned, workloads=workloads).model_dump_json(
         indent=2
     )
@@ -131,10 +144,13 @@ def _member(workload: Workload, named: Collection[str]) -> Member:
 def _carry_out(root: Path, chosen: Options, engines: Collection[str], own_process: bool) -> Ended:
     workloads, folder = read_suite(root).workloads, shlex.quote(str(root))
     series = Series(root, [_member(one, engines) for one in workloads], chosen)
-    series.run("Workload", own_process)
-    series.write_summaries()
+    series.run("Workload", own_process, then=lambda: neighbours.carry_out(series))
+    found = neighbours.Findings(root)
+    summaries.write(
+        chosen.summary, {**series.outcomes(), **found.faults()}, chosen.require_pass, found.lead()
+    )
     verdicts: Block = Facts([(name, _lines(outcome)) for name, outcome in series.outcomes().items()])
-    if all(one and one.verdict != "incomplete" for one in series.results.values()):
+    if all(one and one.verdict != "incomplete" for one in series.results.values()) and not found.unfinished:
         advice = Command(
             "To choose between machines", f"genbench compare {folder} OTHER-MACHINE --prices prices.csv"
         )
@@ -142,10 +158,11 @@ def _carry_out(root: Path, chosen: Options, engines: Collection[str], own_proces
         advice = Command("To finish it", f"genbench resume {folder}")
     else:
         advice = Command("To finish it, run the same command with", f"--output {folder}")
-    worst = max(series.exit_codes.values(), default=0, key=_rank)
-    fields = {"folder": str(root), "workloads": series.rows("name")}
-    result = StudyResult(root.absolute(), series.results)
-    return Ended(result, series.stop_code or worst, fields, [verdicts, advice], [verdicts])
+    worst = max([*series.exit_codes.values(), found.exit_code], key=_rank)
+    fields = {"folder": str(root), "workloads": series.rows("name"), "neighbours": found.fields()}
+    result = StudyResult(root.absolute(), series.results, neighbours=found.fields())
+    answer = [verdicts, *found.report()]
+    return Ended(result, series.stop_code or worst, fields, [*answer, advice], answer)
 
 
 def _rank(code: int) -> int:
