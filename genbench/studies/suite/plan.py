@@ -136,5 +136,6 @@ def _workload(table: Table, shared: dict[str, Any]) -> Workload:
     options = table.without("task", "name", "daily_volume", *DEMAND).options(task)
     demand = shared | own | {"shares_traffic": "traffic" in shared and "traffic" not in own}
     if options.get("scenario") == "replay" and "traffic" in demand:
-        options["traffic"] = demand["traffic"]
+        options |= {"traffic": demand["traffic"]}
+        options = ({"workload": name} if demand["shares_traffic"] else {}) | options
     return Workload(name=name, task=task, daily_volume=volume, options=options, **demand)
