@@ -67,22 +67,30 @@ def _check_place(path: Path, output: Path | None) -> None:
 
 
 def write(
-    paths: Sequence[Path] | None, outcomes: Outcomes, require_pass: bool = False, lead: str = ""
+    paths: Sequence[Path] | None,
+    outcomes: Outcomes,
+    require_pass: bool = False,
+    lead: str = "",
+    more: Sequence[Block] = (),
 ) -> None:
-    """Write each file in the form that its name asks for. `lead` is a sentence on all the runs, for Markdown."""
+    """Write each file in the form that its name asks for. Markdown begins with `lead` and `more`, on all the runs."""
     outcomes = {mask(name): masked(one, isinstance(one, str)) for name, one in outcomes.items()}
     lead = mask(lead)
     for path in paths or ():
-        text = junit(outcomes, require_pass) if path.suffix.lower() == ".xml" else as_markdown(outcomes, lead)
+        text = (
+            junit(outcomes, require_pass)
+            if path.suffix.lower() == ".xml"
+            else as_markdown(outcomes, lead, more)
+        )
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, "utf-8")  # in place: a CI system may have made the file, and be watching it
 
 
-def as_markdown(outcomes: Outcomes, lead: str = "") -> str:
+def as_markdown(outcomes: Outcomes, lead: str = "", more: Sequence[Block] = ()) -> str:
     """Return each run's verdict and its report, which is folded away if there are several."""
     from genbench.report import run_page  # whose gallery imports the decoders of media
 
-    report: list[Block] = [Sentence(Span(lead, style="bold"))]
+    report: list[Block] = [Sentence(Span(lead, style="bold")), *more]
     for name, outcome in outcomes.items():
         if isinstance(outcome, str):
             report.append(Verdict("NO RESULT", "fail", name, [outcome]))

@@ -153,22 +153,11 @@ class Findings:
         missed = {one.name: f"It misses its limit on {_missed(one)}." for one in self.effects if one.missed}
         return missed | ({"neighbours": UNFINISHED} if self.unfinished else {})
 
-    def lead(self) -> str:
-        return " ".join(f"{one.name}: {one.slowdown:+.0%} time." for one in self.effects)
-
     def report(self) -> Iterator[Block]:
         if self.effects:
-            titles = (
-                "Time against\nalone",
-                "95% interval",
-                "p95 latency\nalone (s)",
-                "p95 latency\nbeside (s)",
-            )
-            columns = [
-                Column("Workload", "name"),
-                Column("Beside"),
-                *(Column(one, "number") for one in titles),
-            ]
+            columns = [Column("Workload", "name"), Column("Beside"), Column("Time against\nalone", "number")]
+            columns += [Column("95% interval", "number", optional=True)]
+            columns += [Column(f"p95 latency\n{how} (s)", "number") for how in ("alone", "beside")]
             yield Heading("Neighbours")
             yield Table([*columns, Column("Limits missed")], list(map(_row, self.effects)))
         yield from [Sentence(UNFINISHED, "incomplete")] * self.unfinished

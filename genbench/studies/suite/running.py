@@ -147,7 +147,10 @@ def _carry_out(root: Path, chosen: Options, engines: Collection[str], own_proces
     series.run("Workload", own_process, then=lambda: neighbours.carry_out(series))
     found = neighbours.Findings(root)
     summaries.write(
-        chosen.summary, {**series.outcomes(), **found.faults()}, chosen.require_pass, found.lead()
+        chosen.summary,
+        {**series.outcomes(), **found.faults()},
+        chosen.require_pass,
+        more=list(found.report()),
     )
     verdicts: Block = Facts([(name, _lines(outcome)) for name, outcome in series.outcomes().items()])
     if all(one and one.verdict != "incomplete" for one in series.results.values()) and not found.unfinished:
