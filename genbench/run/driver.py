@@ -17,9 +17,9 @@ from genbench.core import cold_start, progress
 from genbench.core.history import ColdStart, Startup
 from genbench.core.records import Sample, Settings, Traffic
 from genbench.core.store import RunFolder
-from genbench.gate import derive
+from genbench.gate import derive, failures
 from genbench.hardware import machine
-from genbench.models.base import WARM_UP_INDEX, Family, Request
+from genbench.models.base import WARM_UP_INDEX, Family, Output, Request
 from genbench.models.variation import vary
 from genbench.run import deviations, memory, pacing
 from genbench.run.conversations import Conversations
@@ -97,8 +97,7 @@ class Driver:
             began = time.perf_counter()
             for shape in common:
                 alike = [sample for sample, own in zip(samples, shapes, strict=True) if own == shape]
-                batch = self._requests(list(islice(cycle(reversed(alike)), self.system.capacity)), brief=True)
-                outputs, took_s = complete(self.system, batch, self.timeout_s), time.perf_counter() - began
+                outputs, took_s = self._brief_batch(alike), time.perf_counter() - began
                 stages_s = sum(sum(output.stages_s.values()) for output in outputs) * self.abridges
                 seconds[shape] = stages_s / self.family.settings.workers or took_s
                 skipped_s = sum(output.skipped_s for output in outputs) / self.family.settings.workers
@@ -109,6 +108,16 @@ class Driver:
         self._batch_s, self._windows = fmean(seconds.values(), list(common.values())), fmean(windows)
         longest_s = max(seconds.values()) * max(windows)
         self.timeout_s = self.chosen_timeout_s or max(MIN_TIMEOUT_S, TIMEOUT_WARM_UPS * longest_s)
+
+    def _brief_batch(self, samples: Sequence[Sample]) -> list[Output]:
+        """A batch that failed under an error rate has warmed nothing up, so the next samples are tried."""
+        turns = cycle(reversed(samples))
+        for _ in range(failures.TRIES if self.family.settings.survives_errors else 1):
+            batch = self._requests(list(islice(turns, self.system.capacity)), brief=True)
+            outputs = complete(self.system, batch, self.timeout_s)
+            if made := [output for output in outputs if not output.failed]:
+                break
+        return made or outputs
 
     def sample_s(self, traffic: Traffic) -> float:
         """Return the seconds that each sample adds to a run, roughly, going by the warm-up."""

@@ -22,7 +22,7 @@ from genbench.core.history import Finished
 from genbench.core.limits import ERROR_RATE, Limits, on_times, split
 from genbench.core.queueing import Queue
 from genbench.core.records import Run, Sample
-from genbench.gate import limits
+from genbench.gate import failures, limits
 from genbench.run.driver import Driver
 from genbench.run.exchange import Completed, Sink
 from genbench.tasks.base import Task
@@ -36,6 +36,7 @@ TRIAL_QUERIES, MIN_TRIAL_QUERIES = 60, 24
 TRIAL_S = 120  # a slower system's trial has no more queries than its timed pass
 TRIALS = 4  # each at half the rate of the last, while the system refuses queries
 REAL_BISECTIONS = 4
+CHANCE = 0.05
 SCALES = np.geomspace(0.7, 1.5, 77)  # of the samples' times under load, against their times alone
 MAX_MISFIT = 0.25  # the model's mean error in the trial's latencies, as a share of their mean
 MARGIN = 0.97  # for the error in the samples' times
@@ -87,7 +88,7 @@ def search(run: Run, samples: Sequence[Sample], driver: Driver, logs: Path) -> F
             pool = [one.replace(index=index) for index, one in spares.items()]
             sink = _Trial(driver.family.task, advance, spares)
             driver.test(pool, run.traffic.replace(rules="genbench"), place, sink, rate=rate, varied=True)
-        return sorted(sink.lines, key=lambda line: line.issued_s or 0)
+        return sorted(_without_bad_luck(run, sink.lines), key=lambda line: line.issued_s or 0)
 
     def held(rate: float) -> bool:
         return not limits.missed_by(run, trial(rate))
@@ -110,6 +111,17 @@ def search(run: Run, samples: Sequence[Sample], driver: Driver, logs: Path) -> F
         found = Found(_bisect(held, found.rate, REAL_BISECTIONS) or found.rate)
     log.info("Timing it at %.3g queries/s. Its capacity is about %.3g.", found.rate, capacity)
     return found
+
+
+def _without_bad_luck(run: Run, lines: Sequence[Finished]) -> Sequence[Finished]:
+    """Drop the failures beyond the error rate if chance explains them: in a short trial, even one is over 1%."""
+    from scipy.special import bdtrc
+
+    failed = [line for line in lines if line.failed]
+    if failed and bdtrc(len(failed) - 1, len(lines), run.traffic.limits.get(ERROR_RATE, 0)) < CHANCE:
+        return lines
+    made = [line for line in lines if not line.failed]
+    return made + failed[: failures.allowed(run, len(made))] if made else lines
 
 
 def _waited(run: Run, lines: Sequence[Finished]) -> Limits:

@@ -89,13 +89,9 @@ def report(points: Sequence[Point], option: str) -> Iterator[Block]:
         axes = Axis(f"Throughput ({unit})", "zero"), Axis(f"{subject} (s)", "zero-or-log", marks)
         note = f"Each point is labelled with its {options.flag(option)}. Green passes, and red fails."
         yield from [Chart(f"{subject} against throughput", *axes, note, lines, dots)] * bool(dots)
-    numbers = [f"Throughput\n({unit})", *(f"{limits.subject(name)}\n(s)" for name in names)]
-    columns = [Column("Point", "name"), Column("Verdict"), *(Column(title, "number") for title in numbers)]
-    columns += [
-        Column("Within\nlimits", "number"),
-        Column("Errors", "number"),
-        Column("Quality", optional=True),
-    ]
+    columns = [Column("Point", "name"), Column("Verdict"), Column(f"Throughput\n({unit})", "number")]
+    columns += [Column(f"{limits.subject(name)}\n(s)", "number", name not in bounds) for name in names]
+    columns += [Column(title, "number", optional=True) for title in ("Within\nlimits", "Errors", "Quality")]
     yield Table(columns, [_row(one, names, one in marked) for curve in curves.values() for one in curve])
 
 
@@ -134,9 +130,17 @@ def _row(point: Point, names: Sequence[str], marked: bool) -> Row:
             f"{figures.error_rate:.1%}" if figures.error_rate else "",
             "".join(named_score(name, scores[name]) for name in main),
         ],
-        []
-        if point.holds
-        else [one.detail for one in result.undecided]
-        if result.verdict == "pass"
-        else result.reasons,
+        result.warnings if marked else _faults(result),
     )
+
+
+def _faults(result: Result) -> list[str]:
+    """Return why a point does not hold: each limit, and one check of its quality."""
+    status = "missed" if result.verdict == "fail" else "undecided"
+    found = [
+        one
+        for one in reversed(result.checks)
+        if one.status == status and (one.asked or result.verdict != "pass")
+    ]
+    details = list({one.limit: one.detail for one in found}.values())
+    return details or ([] if result.verdict == "pass" else result.reasons[:1])

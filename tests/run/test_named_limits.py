@@ -7,6 +7,8 @@ import pytest
 
 from genbench.core import limits
 from genbench.core.history import Finished
+from genbench.core.queueing import Queue
+from genbench.core.records import Run, Traffic
 from genbench.core.store import RunFolder
 from genbench.gate import derive, failures, speed
 from genbench.gate import limits as checks
@@ -169,3 +171,21 @@ def test_workers_go_on_after_an_exception(genbench, tmp_path):
         *("--samples", 4, "--mode", "performance", "--limit", "error_rate=25%"),
     )
     assert (run.code, run.result["performance"]["failed"], run.result["unanswered"]) == (0, 1, [39])
+
+
+@pytest.mark.parametrize(
+    ("rate", "failed", "missed"), [(0.01, 1, []), (0.01, 5, ["error_rate"]), (0, 1, ["error_rate"])]
+)
+def test_a_trial_lowers_the_rate_only_for_more_errors_than_chance_explains(rate, failed, missed):
+    run = Run.model_construct(traffic=Traffic(scenario="server", limits={"error_rate": rate}))
+    lines = [Finished(index=index, latency_s=1, failed=index < failed) for index in range(60)]
+    assert checks.missed_by(run, search._without_bad_luck(run, lines)) == missed
+
+
+def test_a_limit_on_the_first_output_allows_for_the_work_that_follows_it():
+    trial = [(at, 1, 1) for at in range(0, 600, 10)]
+    rates = [
+        search.long_run([Queue()], [1], trial, bounds, {"ttft": 0.9}).rate
+        for bounds in ({"ttft.p95": 2.1}, {"latency.p95": 3}, {"latency.p95": 3, "ttft.p95": 1})
+    ]
+    assert rates[0] == pytest.approx(rates[1]) and rates[2] < 0.7 * rates[1]

@@ -146,12 +146,9 @@ def _carry_out(root: Path, chosen: Options, engines: Collection[str], own_proces
     series = Series(root, [_member(one, engines) for one in workloads], chosen)
     series.run("Workload", own_process, then=lambda: neighbours.carry_out(series))
     found = neighbours.Findings(root)
-    summaries.write(
-        chosen.summary,
-        {**series.outcomes(), **found.faults()},
-        chosen.require_pass,
-        more=list(found.report()),
-    )
+    for path in chosen.summary or ():  # JUnit has no place for the table, and gets its faults as tests
+        outcomes = {**series.outcomes(), **(found.faults() if path.suffix.lower() == ".xml" else {})}
+        summaries.write([path], outcomes, chosen.require_pass, more=list(found.report()))
     verdicts: Block = Facts([(name, _lines(outcome)) for name, outcome in series.outcomes().items()])
     if all(one and one.verdict != "incomplete" for one in series.results.values()) and not found.unfinished:
         advice = Command(
