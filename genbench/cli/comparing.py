@@ -25,13 +25,17 @@ def compare(
     plan: Path | None = None,
     utilisation: Annotated[str | None, Parameter(alias="--utilization")] = None,
     daily_volume: float | None = None,
+    traffic: Path | None = None,
+    limit: list[str] | None = None,
+    peak: float | None = None,
+    boot_time: str | None = None,
     wall_meter: list[str] | None = None,
     output: Path | None = None,
     json: Json = False,
 ) -> int:
     """Set runs side by side, with cost and energy, and write a one-file report.
 
-    Given suites, or runs with prices and --daily-volume, it begins by saying which machine to rent or buy.
+    Given suites, --traffic or --daily-volume, it begins with how many machines are needed, and which to take.
 
     Parameters
     ----------
@@ -51,11 +55,19 @@ def compare(
     prices
         A CSV or JSON file of offers, to rent or to buy. See docs/comparing.md.
     plan
-        For suites: a plan whose daily volumes and latency limits replace those that they were run with.
+        A plan whose volumes, traffic and limits replace those that the suites or runs were given.
     utilisation
-        The most of each day that a machine may be busy, as 80% or 0.8. Default: 80%.
+        The most of each day that a machine may be busy where there is no limit, as 80% or 0.8. Default: 80%.
     daily_volume
-        Videos, images or audio hours a day: shows the machines needed and, with prices, which to choose.
+        The work of a day, in the task's unit, such as images or audio hours.
+    traffic
+        Your request log, or `example`. The fleet is sized for its requests. See docs/traffic.md.
+    limit
+        A limit that the fleet must hold, such as latency.p95=90s. May be repeated. Default: the runs' own.
+    peak
+        With a volume and a limit: the busiest hour's volume over the mean hour's. Default: both 1 and 3.
+    boot_time
+        From asking for a machine until it can start your process. Default: 90s.
     wall_meter
         A power meter's CSV log: FILE for every run, or RUN=FILE for one. May be repeated.
     output
@@ -74,10 +86,13 @@ def compare(
         "plan": plan,
     }
     options |= {"utilisation": utilisation, "daily_volume": daily_volume, "wall_meter": wall_meter}
+    options |= {"traffic": traffic, "limit": limit, "peak": peak, "boot_time": boot_time}
     if trend and any(value is not None for value in (published, *options.values())):
         raise InputError("--trend takes only run folders, --output and --json. Leave out the other options.")
     meters = [Path(one.rpartition("=")[2]) for one in wall_meter or ()]
-    targets = exports.targets(output or DEFAULT_OUTPUT, [*paths, *filter(None, (prices, plan)), *meters])
+    targets = exports.targets(
+        output or DEFAULT_OUTPUT, [*paths, *filter(None, (prices, plan, traffic)), *meters]
+    )
     findings = (
         trends.trend(paths) if trend else comparison.compare(paths, terms, currency=currency, **options)
     )

@@ -13,6 +13,8 @@ from genbench.core.records import SampleTimes
 from genbench.core.result import Latency
 from genbench.report import terminal
 from genbench.studies.comparison import decision, exports
+from genbench.studies.comparison.demand import Demand
+from genbench.studies.comparison.machines import Machine
 from genbench.studies.comparison.ranking import Comparison
 from genbench.studies.comparison.rows import Raw, Row
 from genbench.studies.cost.cost import Offer
@@ -91,9 +93,9 @@ def workload(suite, name, seconds, wobble=0.0, **changes):
 
 def decided(rows, offers, plan, others=(), **options):
     """The decision between the suites of these rows. `plan` has the fields of each workload."""
-    demands = [decision.Demand(**{"task": "video"} | fields) for fields in plan]
+    demands = [Demand(**{"task": "video"} | fields) for fields in plan]
     suites = [
-        decision.Machine(
+        Machine(
             name,
             f"results/{name}",
             {one.name.split("/")[1]: one for one in rows if one.suite == name},
@@ -101,7 +103,7 @@ def decided(rows, offers, plan, others=(), **options):
         )
         for name in dict.fromkeys(one.suite for one in rows)
     ]
-    return decision.decide(suites, [*rows, *others], offers, **options)
+    return decision.decide(suites, [*rows, *others], demands, offers, **options)
 
 
 def suite_folder(folder, plan, **runs):

@@ -1,25 +1,27 @@
 """The decision as blocks, in words that a manager can forward."""
 
-import math
 import re
 from collections.abc import Iterator, Sequence
 from datetime import date
 
+from genbench.core import limits
 from genbench.report import blocks
 from genbench.report.blocks import Block, Cell, Column, Span
-from genbench.report.numbers import figure, roughly
-from genbench.studies.comparison.decision import BreakEvenPoint, Choice, Decision, Demand, Machine, scales
-from genbench.studies.comparison.report import joined, terms
-from genbench.studies.cost.cost import DAY_H, MONTH_H, Option, Way, money
+from genbench.report.numbers import count, figure, roughly
+from genbench.studies.capacity.fleet import DAY_S, Figures
+from genbench.studies.comparison import decision_charts
+from genbench.studies.comparison.decision import Decision, amount
+from genbench.studies.comparison.demand import Demand
+from genbench.studies.comparison.machines import Bill, Machine
+from genbench.studies.comparison.report import commitment, joined, terms
+from genbench.studies.cost.cost import DAY_H, HOUR_S, MONTH_H, Offer, money
 from genbench.tasks import TASKS
 
-TITLES: dict[Way, str] = {"on_demand": "On demand", "always_on": "Always on", "owned": "Owned"}
-PAID: dict[Way, str] = {"on_demand": "rented on demand", "always_on": "rented always on", "owned": "bought"}
 # For each outcome in which a machine is eligible and none is recommended: the cause, and the remedy.
 OBSTACLES = {
     "no_volume": (
-        "the plan has no daily volumes",
-        "Give each workload a daily_volume in a plan, and pass it with --plan. No new run is needed.",
+        "there is no volume or traffic to size it for",
+        "Give --traffic or --daily-volume, or a --plan that has them. No new run is needed.",
     ),
     "no_price": (
         "no eligible machine has a price",
@@ -31,28 +33,22 @@ OBSTACLES = {
     ),
 }
 VENDORS_RESULT = "a vendor's tuned result"
-MAX_POINTS = 4  # each further machine that is bought can make two more, so only those near the plan are told
 MAX_REASONS = 3  # in the answer, which must fit one sheet
-MAX_CHARTED = 5  # as many as there are colours
-MAX_LINEAR_SCALE = 10  # beyond it, the planned volume would be lost in a corner
+MAX_OFFERS = 8  # of one machine, in the table
 
 
 def report(decision: Decision) -> Iterator[Block]:
-    """Yield the answer, the table of machines, the break-even points and the assumptions."""
-    yield blocks.on_page(blocks.Sentence(f"Which machine to rent or buy \xb7 {date.today()}", "soft"))
+    """Yield the answer, the tables of offers and machines, the charts and the assumptions."""
+    yield blocks.on_page(blocks.Sentence(f"Which machine, and how many \xb7 {date.today()}", "soft"))
     tone: blocks.Tone = (
         "pass" if decision.recommended else "fail" if decision.outcome == "none_eligible" else "ungated"
     )
     headline, *lines = _answer(decision)
     cautions = [Span(text, "ungated") for text in _cautions(decision)]
     yield blocks.Verdict(headline, tone, lines=[*lines, *_others(decision), *cautions])
-    yield blocks.Heading("The machines, and the cost of a month", level=3)
-    columns = [Column("#", "number"), Column("Machine", "name"), Column("Verdict")]
-    columns += [Column("Busy hours\na day", "number"), Column("By workload", page_only=True)]
-    columns += [Column(title, "number") for title in ("Machines", *TITLES.values())]
-    yield blocks.Table(columns, [_row(machine) for machine in decision.machines])
-    if decision.tried:
-        yield blocks.Group(list(_break_even(decision)), half=True)
+    yield from _offers(decision)
+    yield from _machines(decision)
+    yield from decision_charts.charts(decision)
     assumptions = blocks.Items(list(_assumptions(decision)), "soft")
     yield blocks.Group([blocks.Heading("Assumptions", level=3), assumptions], half=True)
 
@@ -62,109 +58,171 @@ def _rounded(amount: float) -> str:
     return f"{amount:,.0f}" if amount >= 100 else money(amount)
 
 
-def _listed(names: Sequence[str]) -> str:
-    return joined(", ".join(names[:-1]), names[-1], by=" and ")
+def _listed(names: Sequence[str], last: str = " and ") -> str:
+    return joined(", ".join(names[:-1]), names[-1], by=last)
 
 
-def _volume(demand: Demand) -> str:
-    return f"{demand.daily_volume:,.10g} {TASKS[demand.task].volume_unit}"
+def _work(demand: Demand) -> str:
+    if log := demand.requests:
+        span = (
+            f"{log.span_s / DAY_S:.3g} days" if log.span_s > 2 * DAY_S else f"{log.span_s / HOUR_S:.3g} hours"
+        )
+        return f"the {count(len(log), 'request')} of {log.name}, over {span}"
+    peak = f" with a peak of {demand.peak:g}" if demand.peak and demand.is_queued else ""
+    return f"{demand.daily_volume:,.10g} {TASKS[demand.task].volume_unit} a day{peak}"
 
 
-def _paid(choice: Choice) -> str:
-    return PAID[choice.way] + " at a spot price" * choice.is_spot
+def _covered(decision: Decision) -> str:
+    several = len(decision.workloads) > 1
+    return _listed([_work(one) + f" ({one.name})" * several for one in decision.workloads if one.has_work])
 
 
-def _named(choice: Choice) -> str:
-    return f"{choice.name}, {_paid(choice)}"
+def _limited(decision: Decision) -> list[tuple[Demand, str, float]]:
+    """Return each limit that was simulated, with its workload."""
+    simulated = [one for one in decision.workloads if decision.simulated and one.has_work]
+    return [(one, name, bound) for one in simulated for name, bound in one.limits.items()]
 
 
-def _fleet(machine: Machine) -> str:
-    return f"{machine.machines_needed:,} \xd7 {machine.name}"
+def _holds(decision: Decision, figures: Figures) -> str:
+    several = len(decision.workloads) > 1
+    each = [
+        f"{limits.subject(name)}{f' of {one.name}' * several} is {amount(name, figures[one.name][name])} "
+        f"(limit {amount(name, bound)})"
+        for one, name, bound in _limited(decision)
+    ]
+    return f"the predicted {_listed(each)}"
 
 
-def _a_month(machine: Machine) -> str:
-    bound = "at least" if _uncounted(machine, machine.cheapest) else "about"
-    return f"{bound} {_rounded(machine.cost)} {machine.currency} a month"
+def _paid(offer: Offer, way: str) -> str:
+    """Return such words as "on demand" or "reserved for 1 year"."""
+    if way == "owned":
+        return "bought"
+    how = "on demand" if way == "on_demand" else commitment(offer) if offer.is_reserved else "always on"
+    return f"{how} at a spot price".removeprefix("on demand ") if offer.is_spot else how
 
 
-def _bill(machine: Machine) -> str:
-    return f"{_paid(machine.choice())}, costs {_a_month(machine)}"
+def _deal(machine: Machine, bill: Bill) -> str:
+    """Return what to take, such as "2 x h200 always on from Cloud A, and up to 3 more on demand from Cloud B"."""
+
+    def bought(offer: Offer, way: str) -> str:
+        return joined(_paid(offer, way), offer.seller and f"from {offer.seller}", by=" ")
+
+    scales = "up to " * (bool(machine.work) and not bill.always_on)
+    deal = f"{scales}{bill.always_on or bill.most:,} \xd7 {machine.name} {bought(bill.offer, bill.base_way)}"
+    if extra := bill.on_demand_offer:
+        deal += f", and up to {bill.most - bill.always_on:,} more {bought(extra, 'on_demand')}"
+    return deal
 
 
-def _uncounted(machine: Machine, way: Way | None) -> str:
-    """Say what the cost of paying that way leaves out, if anything."""
-    if way != "owned" or way not in machine.offers:
+def _a_month(machine: Machine, bill: Bill) -> str:
+    bound = "at least" if _uncounted(machine, bill) else "about"
+    return f"{bound} {_rounded(bill.monthly_cost)} {machine.currency} a month"
+
+
+def _costs(machine: Machine, bill: Bill | None = None) -> str:
+    bill = bill or machine.bills[0]
+    return f"{_deal(machine, bill)}, for {_a_month(machine, bill)}"
+
+
+def _uncounted(machine: Machine, bill: Bill) -> str:
+    """Say what the bill leaves out, if anything."""
+    if bill.base_way != "owned" or (machine.power == "wall" and bill.offer.electricity_per_kwh is not None):
         return ""
     if machine.power == "none":
         return "its power was not measured, so no electricity is counted"
-    if machine.offers[way].electricity_per_kwh is None:
+    if bill.offer.electricity_per_kwh is None:
         return "its offer has no electricity price, so no electricity is counted"
-    return "only part of its power was measured, so some electricity is not counted" * (
-        machine.power == "partial"
-    )
+    return "only part of its power was measured, so some electricity is not counted"
+
+
+def _need(machines: Sequence[Machine]) -> str:
+    """Return the sentence that says how many of each are needed: a range, where the plan has no peak."""
+    sellers = [
+        f" from {one.bills[0].offer.seller}" if one.rank and one.bills[0].offer.seller else ""
+        for one in machines
+    ]
+    fleets = [
+        f"{one.machines_needed:,} \xd7 {one.name}{seller}"
+        for one, seller in zip(machines, sellers, strict=True)
+    ]
+    peaks = [f"{one.at_peak.machines_needed or 0:,}" for one in machines if one.at_peak]
+    span = f" if the work is even, and {_listed(peaks, ' or ')} with a peak of three" if peaks else ""
+    return f"You need {_listed(fleets, ' or ')}{span}."
 
 
 def _answer(decision: Decision) -> Iterator[str]:
     """Yield the headline, and the sentences that back it."""
-    eligible = [one.name for one in decision.machines if one.eligible and not one.published]
+    eligible = [one for one in decision.machines if one.eligible and not one.published]
     if decision.outcome == "none_eligible":
         yield "No machine is recommended: none is eligible."
-        return
-    if decision.outcome in OBSTACLES:
+    elif decision.outcome in OBSTACLES:
         cause, remedy = OBSTACLES[decision.outcome]
+        if eligible[0].machines_needed:
+            yield _need(eligible[:MAX_REASONS])
+            holds = (
+                f" With {eligible[0].name}, {_holds(decision, eligible[0].predicted)}."
+                if decision.simulated
+                else ""
+            )
+            yield f"That covers {_covered(decision)}.{holds}"
         yield f"No machine is recommended: {cause}."
-        yield f"{_listed(eligible)} passed every workload. {remedy}"
-        return
-    volumes = _listed([f"{_volume(one)} ({one.name})" for one in decision.workloads if one.daily_volume])
-    if decision.tied:
-        each = "; ".join(
-            f"{_fleet(one)}, {_bill(one)}" for one in decision.tried if one.name in decision.tied
-        )
+        yield remedy
+    elif tied := [one for one in decision.tried if one.name in decision.tied]:
+        yield from [_need(tied)] * bool(tied[0].at_peak)
         yield f"It is a tie between {_listed(decision.tied)}."
-        yield f"For {volumes} a day: {each}."
+        yield f"For {_covered(decision)}: {'; or '.join(map(_costs, tied))}."
         yield "Their costs are equal or within the noise of the timings, so choose on other grounds."
-        return
+    else:
+        yield from _recommendation(decision, is_alone=len(eligible) == 1)
+
+
+def _recommendation(decision: Decision, is_alone: bool) -> Iterator[str]:
     best, *others = decision.tried
-    how = " at a spot price" if best.choice().is_spot else " on demand" * (best.cheapest != "owned")
-    yield f"{'Buy' if best.cheapest == 'owned' else 'Rent'} {_fleet(best)}{how}, for {_a_month(best)}."
-    by_the_hour = best.cheapest == "on_demand" and not best.offers["on_demand"].minimum_s
-    hours = (
-        f"{figure(best.busy_hours_per_day)} machine-hours." + " You pay for those hours alone." * by_the_hour
+    bill, currency = best.bills[0], best.currency
+    order = (
+        f"Buy {_costs(best).replace(' bought', '', 1)}"
+        if bill.base_way == "owned"
+        else f"Rent {_costs(best)}"
     )
-    yield f"That covers {volumes} a day, which takes {hours}"
+    if peak := best.at_peak:
+        yield _need([best])
+        order += f" if the work is even, or {_rounded(peak.monthly_cost or 0)} {currency} with that peak"
+    yield f"{order}."
+    if decision.simulated:
+        yield f"For {_covered(decision)}, {_holds(decision, bill.predicted)}."
+    else:
+        by_the_hour = " You pay for those hours alone." * (
+            bill.way == "on_demand" and not bill.offer.minimum_s
+        )
+        hours = f"{figure(best.busy_hours_per_day)} machine-hours a day"
+        yield f"That covers {_covered(decision)}, which takes {hours}.{by_the_hour}"
+    if decision.simulated and len(bill.predicted) > 1:
+        yield f"The workloads {'share these machines' if bill.shared else 'are kept on machines of their own'}."
+    if decision.simulated and bill.always_on < bill.most:
+        fixed = next(one for one in best.bills if one.always_on == one.most)
+        yield f"A fixed fleet would be {_costs(best, fixed)}."
     if others:
         extra = others[0].cost - best.cost
-        margin = (
-            f"{_rounded(extra)} {best.currency} ({extra / best.cost:,.{0 if extra > best.cost / 10 else 1}%})"
-        )
-        yield f"The next machine, {others[0].name}, {_bill(others[0])}: {margin} more."
+        share = f"{extra / best.cost:,.{0 if extra > best.cost / 10 else 1}%}"
+        yield f"The next machine is {_costs(others[0])}: {_rounded(extra)} {currency} ({share}) more."
     else:
-        yield f"It is the only eligible machine{' with a price' * (len(eligible) > 1)} of those that you ran."
-    rest = [
-        "at least " * bool(_uncounted(best, way))
-        + f"{_rounded(amount)} {best.currency} {_paid(best.choice(way))}"
-        for way, amount in best.monthly_cost.items()
-        if amount and way != best.cheapest
-    ]
-    if rest:
-        yield f"A month of {best.name} would otherwise cost {', or '.join(rest)}."
+        yield f"It is the only eligible machine{' with a price' * (not is_alone)} of those that you ran."
 
 
 def _others(decision: Decision) -> Iterator[str]:
     """Yield why machines are not eligible, and which published system is worth a run."""
-    rejected = [one for one in decision.machines if not one.eligible]
+    rejected = [one for one in decision.machines if not (one.eligible or one.published)]
     for one in rejected[:MAX_REASONS]:
         brief = " ".join(re.split(r"(?<=\.) ", one.reasons[0])[:2])  # the fault, and its first detail
-        yield f"{one.name} is not eligible: {brief}" + " The table gives its other reasons." * (
-            len(one.reasons) > 1
-        )
+        more = " The table gives its other reasons." * (len(one.reasons) > 1)
+        yield f"{one.name} is not eligible: {brief}{more}"
     if rest := rejected[MAX_REASONS:]:
         yield f"Also not eligible: {_listed([one.name for one in rest])}."
-    stand_ins = [one for one in decision.machines if one.published and one.cheapest]
+    stand_ins = [one for one in decision.machines if one.published and one.bills]
     if stand_ins and not (decision.tried and decision.tried[0].rank == 1):
         best = min(stand_ins, key=lambda one: (one.currency != stand_ins[0].currency, one.cost))
         yield (
-            f"Worth a run: {_fleet(best)}, {_bill(best)}. You have not tried it. "
+            f"Worth a run: {_costs(best)}. You have not tried it. "
             f"Its speed is {VENDORS_RESULT} in MLPerf, which your own stack may not reach."
         )
 
@@ -172,132 +230,191 @@ def _others(decision: Decision) -> Iterator[str]:
 def _cautions(decision: Decision) -> Iterator[str]:
     """Yield what a reader must know before acting on the answer."""
     leaders = [one for one in decision.tried if one.name in (decision.recommended, *decision.tied)]
-    if any(one.choice().is_spot for one in leaders):
+    bills = sorted(
+        ((one, bill) for one in decision.tried for bill in one.bills), key=lambda pair: pair[1].monthly_cost
+    )
+    if any(one.bills[0].is_spot for one in leaders):
         yield "The seller may take a spot machine back at any time, and lost work is not counted."
-        firm = (
-            (one, [option for option in one.options if not option.offer.is_spot]) for one in decision.tried
-        )
-        if costs := [one.best(among=options) for one, options in firm if options]:
-            amount, choice = min(costs, key=lambda pair: pair[0])
-            bill = f"{_rounded(amount)} {decision.currency} a month"
-            yield f"Without spot prices, the lowest cost is {bill}, for {_named(choice)}."
-    for one in leaders:
-        if gap := _uncounted(one, one.cheapest):
+        for pair in [pair for pair in bills if not pair[1].is_spot][:1]:
+            yield f"Without spot prices, the lowest cost is {_costs(*pair)}."
+    if any(one.bills[0].offer.is_reserved for one in leaders):
+        free = [
+            pair
+            for pair in bills
+            if not (pair[1].offer.is_reserved or pair[1].is_spot or pair[1].base_way == "owned")
+        ]
+        otherwise = f" Without a commitment, the lowest cost is {_costs(*free[0])}." if free else ""
+        yield f"A reserved machine is billed for its whole term, busy or not.{otherwise}"
+    for one in leaders or [one for one in decision.machines if one.eligible and one.machines_needed][:1]:
+        if one.bills and (gap := _uncounted(one, one.bills[0])):
             yield f"Owning {one.name} will cost more than is shown: {gap}."
-    if decision.recommended and (rough := [one.name for one in decision.tried[:2] if not one.interval]):
-        yield f"The timings of {_listed(rough)} have no interval, so a small margin may be noise."
+        if one.machines_interval and (more := one.machines_interval[1]) != one.machines_needed:
+            worst = f"need {more}" if more else "miss a limit with any number of machines"
+            yield f"Within the noise of its timings, {one.name} may {worst}. A longer run would tell."
+        yield from (f"{one.name}: {note}" for note in one.notes)
+    if decision.recommended and not decision.tried[0].interval:
+        yield f"The timings of {decision.recommended} have no interval, so a small margin may be noise."
     unpriced = [one.name for one in decision.machines if one.eligible and not (one.published or one.rank)]
     if decision.tried and unpriced:
         yield f"Eligible, but left out for want of a complete price: {_listed(unpriced)}."
-    idle = [demand.name for demand in decision.workloads if not demand.daily_volume]
-    if idle and len(idle) < len(decision.workloads):
-        yield f"The costs leave out {_listed(idle)}, for which the plan has no daily volume."
+    plan = decision.workloads
+    if (idle := [one.name for one in plan if not one.has_work]) and len(idle) < len(plan):
+        yield f"The costs leave out {_listed(idle)}, for which the plan has no daily volume or traffic."
+    if not decision.simulated and any(one.traffic or one.peak for one in plan):
+        yield "With no limit, bursts are not counted. To size for them, add one such as --limit latency.p95=90s."
+    if any(one.requests and one.requests.span_s < 0.9 * DAY_S for one in plan):
+        yield "The log covers less than a day, and a month is priced as if such traffic never stopped."
     if decision.other_plans:
         yield (
-            f"The workloads, volumes and latency limits are those of {decision.plan_source}. Another plan was "
-            f"used for {_listed(decision.other_plans)}. Choose one with --plan."
+            f"The workloads, volumes and limits are from {decision.plan_source}. Others were given to "
+            f"{_listed(decision.other_plans)}. Choose with --plan or --limit."
         )
 
 
-def _row(machine: Machine) -> blocks.Row:
-    def amount(way: Way) -> Cell:
-        if (value := machine.monthly_cost[way]) is None:
-            return Cell()
-        ends = list(dict.fromkeys(map(_rounded, machine.interval or ()))) if way == machine.cheapest else []
-        marks = ["spot price" * machine.offers[way].is_spot, "or more" * bool(_uncounted(machine, way))]
-        is_best = machine.rank and way == machine.cheapest
-        text = Span(f"{_rounded(value)} {machine.currency}", style="bold" if is_best else "")
-        return Cell(text, [" to ".join(ends) * (len(ends) > 1), *marks])
-
-    standing = Span("reference" if machine.is_reference else "passed", "pass", "badge")
-    if machine.published or not machine.eligible:
-        standing = (
-            Span("not tried", "ungated", "badge")
-            if machine.published
-            else Span("not eligible", "fail", "badge")
+def _limit_columns(decision: Decision) -> Iterator[Column]:
+    for place, (one, name, bound) in enumerate(_limited(decision)):
+        title = joined(
+            len(decision.workloads) > 1 and f"{one.name}:",
+            limits.subject(name),
+            f"(limit {amount(name, bound)})",
+            by="\n",
         )
-    parts = [f"{name} {figure(hours)}" for name, hours in machine.busy_hours_by_workload.items()]
-    hours = [Cell(figure(machine.busy_hours_per_day) if parts else ""), Cell(under=parts * (len(parts) > 1))]
-    name, count = Cell(machine.name, [machine.hardware or ""]), str(machine.machines_needed or "")
-    remarks = [*machine.reasons, f"Its speed is {VENDORS_RESULT}, published by MLPerf." * machine.published]
-    if gap := _uncounted(machine, "owned"):
-        remarks.append(f"Owning it costs more than is shown: {gap}.")
-    if machine.missing:
-        remarks.append(f"An incomplete offer is not used: {'; '.join(machine.missing)}.")
-    cells: list[blocks.Text | Cell] = [
-        str(machine.rank or "-"),
-        name,
-        standing,
-        *hours,
-        count,
-        *map(amount, TITLES),
-    ]
-    return blocks.Row(cells, list(filter(None, remarks)))
+        yield Column(title, "number", optional=place > 0)
 
 
-def _break_even(decision: Decision) -> Iterator[Block]:
-    """Yield the chart of monthly cost against volume, and the break-even points nearest to the plan."""
-    only, *others = [demand for demand in decision.workloads if demand.daily_volume]
-    unit, size = f"{TASKS[only.task].volume_unit} a day", only.daily_volume or 1
-    if others:
-        unit, size = "times the planned volume", 1
+def _limit_cells(decision: Decision, figures: Figures) -> Iterator[blocks.Text]:
+    for one, name, bound in _limited(decision):
+        value = figures.get(one.name, {}).get(name)
+        yield "" if value is None else Span(amount(name, value), "fail" if value > bound else "")
 
-    def sentence(point: BreakEvenPoint) -> str:
-        volume = f"{roughly(point.scale * size)} {unit}"
-        return f"Above {volume}, {_named(point.above)}, is cheaper than {_named(point.below)}."
 
-    ranked = [one for one in decision.machines if one.rank]
-    shown = sorted(ranked, key=lambda one: one.published and one.rank != 1)[:MAX_CHARTED]
-    multiples, lines = scales(decision.tried), []
-    for colour, machine in enumerate(shown):
-        for way in (way for way in machine.offers if way != "always_on"):  # which is never below on demand
-            options = [option for option in machine.options if option.way == way]
-            pairs = [(at * size, machine.best(at, options)[0]) for at in multiples]
-            label = _named(machine.choice(way)) + f" ({VENDORS_RESULT})" * machine.published
-            lines.append(blocks.Line(pairs, label, colour, "dashed" if way == "owned" else "solid"))
-    nearest = sorted(decision.break_even, key=lambda point: abs(math.log(point.scale)))[:MAX_POINTS]
-    nearest.sort(key=lambda point: point.scale)
-    is_linear = multiples[-1] <= MAX_LINEAR_SCALE
-    yield blocks.Chart(
-        "Monthly cost against volume",
-        blocks.Axis(unit.capitalize(), "zero" if is_linear else "auto", [("your plan", size)]),
-        blocks.Axis(f"{decision.currency} a month", "zero" if is_linear else "auto"),
-        f"The cheapest {len(shown)} machines are drawn." * (len(shown) < len(ranked)),
-        lines,
-        [
-            blocks.Point(
-                point.scale * size, point.monthly_cost, str(number), sentence(point), "soft", hollow=True
-            )
-            for number, point in enumerate(nearest, 1)
-        ],
+def _offers(decision: Decision) -> Iterator[Block]:
+    """Yield the table of the eligible machines' bills, from the lowest."""
+    priced = [one for one in decision.machines if one.eligible and one.bills]
+    pairs = [(one, bill) for one in priced for bill in one.bills[: 1 if one.published else MAX_OFFERS]]
+    pairs.sort(
+        key=lambda pair: (
+            pair[0].published,
+            pair[0].currency != decision.currency,
+            pair[0].currency,
+            pair[1].monthly_cost,
+        )
     )
-    yield blocks.Items(list(map(sentence, nearest)), "soft", numbered=True)
-    yield blocks.Sentence("" if nearest else "There is no break-even point near the planned volume.", "soft")
+    rows = []
+    for one, bill in pairs:
+        extra, is_first = bill.on_demand_offer, bill is one.bills[0]
+        ends = dict.fromkeys(map(_rounded, one.interval or ()))
+        total = Span(f"{_rounded(bill.monthly_cost)} {one.currency}", style="bold" if is_first else "")
+        marks = [" to ".join(ends) * (is_first and len(ends) > 1), "or more" * bool(_uncounted(one, bill))]
+        how = joined(bill.offer.seller, _paid(bill.offer, bill.base_way))
+        more = f", and {joined(extra.seller, _paid(extra, 'on_demand'))}" if extra else ""
+        scales = decision.simulated and bill.always_on < bill.most
+        fleet = f"{bill.always_on:,} to {bill.most:,}" if scales else f"{bill.most:,}"
+        hours = f"{roughly(bill.on_demand_hours_per_day)} h a day" * bool(bill.on_demand_hours_per_day)
+        cells = [
+            Cell(one.name, ["not tried" * one.published]),
+            how + more,
+            _price(bill),
+            Cell(fleet, [hours]),
+        ]
+        rows.append(blocks.Row([*cells, *_limit_cells(decision, bill.predicted), Cell(total, marks)]))
+    if rows:
+        yield blocks.Heading("The offers, and the cost of a month", level=3)
+        columns = [
+            Column("Machine", "name"),
+            Column("Offer"),
+            Column("Price", optional=True),
+            Column("Machines", "number"),
+        ]
+        yield blocks.Table([*columns, *_limit_columns(decision), Column("A month", "number")], rows)
+    if rest := sum(len(one.bills) for one in priced) - len(rows):
+        yield blocks.Sentence(f"The JSON has {count(rest, 'dearer bill')} more.", "soft")
+
+
+def _price(bill: Bill) -> Cell:
+    offer, rate = bill.offer, bill.offer.electricity_per_kwh
+    text = terms(offer, with_seller=False)
+    if bill.base_way == "owned":
+        purchase = f"{money(offer.purchase_price or 0)} {offer.currency} over {offer.lifetime_years:g} years"
+        text = joined(purchase, rate is not None and f"{rate:g} {offer.currency} per kWh", offer.date)
+    extra = terms(bill.on_demand_offer, with_seller=False) if bill.on_demand_offer else ""
+    return Cell(under=[text, extra * (extra != text)])
+
+
+def _machines(decision: Decision) -> Iterator[Block]:
+    yield blocks.Heading("The machines", level=3)
+    columns = [Column("#", "number"), Column("Machine", "name"), Column("Verdict")]
+    columns += [Column("Busy hours\na day", "number", optional=True), Column("By workload", page_only=True)]
+    columns += [Column("Machines\nneeded", "number"), Column("With a\npeak of 3", "number")]
+    rows = []
+    for one in decision.machines:
+        standing = Span("reference" if one.is_reference else "passed", "pass", "badge")
+        if not one.eligible:
+            standing = Span("not eligible", "fail", "badge")
+        elif one.published:
+            standing = Span("not tried", "ungated", "badge")
+        parts = [f"{name} {figure(hours)}" for name, hours in one.busy_hours_by_workload.items()]
+        counts = (one.machines_needed, one.at_peak and one.at_peak.machines_needed)
+        cells: list[blocks.Text | Cell] = [
+            str(one.rank or "-"),
+            Cell(one.name, [one.hardware or ""]),
+            standing,
+        ]
+        cells += [figure(one.busy_hours_per_day) if parts else "", Cell(under=parts * (len(parts) > 1))]
+        cells += [*(f"{each:,}" if each else "" for each in counts), *_limit_cells(decision, one.predicted)]
+        rows.append(blocks.Row(cells, list(dict.fromkeys(_remarks(one)))))
+    yield blocks.Table([*columns, *_limit_columns(decision)], rows)
+
+
+def _remarks(machine: Machine) -> Iterator[str]:
+    yield from (*machine.reasons, *machine.notes)
+    if machine.published:
+        yield f"Its speed is {VENDORS_RESULT}, published by MLPerf."
+    if any(option.way == "on_demand" for option in machine.options) and not machine.monthly_cost["on_demand"]:
+        yield from (pool.unscaled for pool in machine.pools if pool.unscaled)
+    for gap in filter(None, (_uncounted(machine, bill) for bill in machine.bills)):
+        yield f"Owning it costs more than is shown: {gap}."
+    if machine.missing:
+        yield f"An incomplete offer is not used: {'; '.join(machine.missing)}."
 
 
 def _assumptions(decision: Decision) -> Iterator[str]:
     needs = [
         joined(
-            demand.name,
-            f"{_volume(demand)} a day" if demand.daily_volume else "no volume",
-            demand.latency_bound_s and f"p99 latency within {demand.latency_bound_s:g} s",
+            one.name,
+            _work(one) if one.has_work else "no volume",
+            *(limits.written(*pair) for pair in one.limits.items()),
         )
-        for demand in decision.workloads
+        for one in decision.workloads
     ]
-    yield f"Volumes and latency limits are from {decision.plan_source}: {'; '.join(needs)}."
+    yield f"Volumes and limits are from {decision.plan_source}: {'; '.join(needs)}."
     yield (
-        "A machine is eligible if it passed every workload within its latency limit, with the same models, inputs "
-        "and settings as the others, and still has its outputs. The others' baseline counts as passed."
+        "A machine is eligible if it passed every workload, with the same models, inputs and settings as the "
+        "others, can hold the limits, and still has its outputs. The others' baseline counts as passed."
     )
+    if decision.simulated:
+        yield (
+            "Machines needed are the smallest fixed fleet that holds every limit, in a simulation of one first-come "
+            "queue with the runs' own times. Without a log, requests arrive at random. No spare machine is counted."
+        )
+        idle = {one.bills[0].idle_s for one in decision.tried[:1]} - {None}
+        stops = "".join(
+            f" In the answer, it stops after {(seconds or 0) / 60:g} idle min." for seconds in idle
+        )
+        yield (
+            f"A machine on demand takes {decision.boot_s:g} s to boot (--boot-time), then the run's cold start, and "
+            f"is billed while it starts and idles. The seller is taken to have one free.{stops}"
+        )
+    else:
+        yield (
+            "Busy hours are each volume over the measured throughput, summed. Machines are those hours over "
+            f"{DAY_H}, over a utilisation of {100 * decision.utilisation:g}%, rounded up. The work is spread "
+            "evenly over every day, and on demand pays for the busy hours alone."
+        )
     yield (
-        "Busy hours are each volume over the measured throughput, summed. Machines are those hours over "
-        f"{DAY_H}, over a utilisation of {100 * decision.utilisation:g}%, rounded up. The work is spread "
-        "evenly over every day, and the workloads take turns. Waiting in a queue is not in the latencies."
-    )
-    yield (
-        f"A month is {MONTH_H} hours. On demand pays for the busy hours, and always on for every hour of "
-        "whole machines. Owned is the purchase over its lifetime, plus electricity for the busy hours. Start-up, "
-        "idle power, cooling, storage, network, interest, tax and staff are not counted."
+        f"A month is {MONTH_H} hours, and a machine that is always on or reserved pays for all of them. An upfront "
+        "price is spread over its term, and a purchase over its lifetime, plus electricity for the busy hours. "
+        "Idle power, cooling, storage, network, interest, tax and staff are not counted."
     )
     yield (
         "Ranges are 95% intervals of the timings within each run. Costs whose ranges overlap are a tie. Prices are "
@@ -308,19 +425,3 @@ def _assumptions(decision: Decision) -> Iterator[str]:
             "A published system is never recommended, since you have not run it. Its latency is the one figure "
             "that MLPerf lists, which in SingleStream is lower than a p99."
         )
-    for machine in (one for one in decision.machines if one.offers):
-        prices = [_price(Option(way, offer)) for way, offer in machine.offers.items() if way != "always_on"]
-        if (offer := machine.offers.get("always_on")) and offer != machine.offers.get("on_demand"):
-            prices.append(terms(offer))
-        yield f"Prices of {machine.name}: {'; '.join(prices)}."
-
-
-def _price(option: Option) -> str:
-    offer, least = option.offer, option.least_hours
-    if option.way != "owned":
-        return terms(offer) + f" (each machine is billed {least:g} h a day or more)" * bool(least)
-    purchase = f"{money(offer.purchase_price or 0)} {offer.currency} over {offer.lifetime_years:g} years"
-    rate = offer.electricity_per_kwh
-    return joined(
-        offer.seller, purchase, rate is not None and f"{rate:g} {offer.currency} per kWh", offer.date
-    )

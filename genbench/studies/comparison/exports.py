@@ -18,7 +18,8 @@ from genbench.metrics import METRICS
 from genbench.report import pages
 from genbench.report.blocks import Block
 from genbench.studies.comparison import report
-from genbench.studies.comparison.decision import PRIVATE, Decision
+from genbench.studies.comparison.decision import Decision
+from genbench.studies.comparison.machines import PRIVATE
 from genbench.studies.comparison.ranking import Comparison, Entry
 from genbench.studies.suite.plan import RECORD
 
@@ -75,9 +76,11 @@ def targets(output: Path, read: Sequence[Path]) -> list[Path]:
     return files
 
 
-def fields(comparison: Comparison, decision: Decision | None) -> dict[str, Any]:
+def fields(
+    comparison: Comparison, decision: Decision | None, daily_volume: float | None = None
+) -> dict[str, Any]:
     """Return the fields of a comparison's JSON."""
-    named: dict[str, Any] = {"daily_volume": comparison.daily_volume}
+    named: dict[str, Any] = {"daily_volume": daily_volume}
     if decision:
         machines = [
             {key: one for key, one in vars(each).items() if key not in PRIVATE} for each in decision.machines
@@ -132,4 +135,9 @@ def line(entry: Entry) -> dict[str, Any]:
         "suite": row.suite,
         **{name: row.scores.get(name) for name in METRICS if name not in FIRST_SCORES},
         "unknown_settings": " ".join(row.unknown_settings),
+        **{
+            f"{statistic}_{name}_s": getattr(times, statistic)
+            for name, times in row.times_s.items()
+            for statistic in ("p50", "p99")
+        },
     }

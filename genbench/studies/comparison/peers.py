@@ -60,7 +60,8 @@ def without_worse(rows: Sequence[Row], free: Sequence[str] = ()) -> list[Row]:
     """Bar each run that fails the gate against the yardstick of its kind. Runs of one kind may differ in `free`."""
     kinds: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
-        accepted = row.verdict == "pass" or (row.verdict == "ungated" and _is_baseline(row, rows))
+        verdict = row.but_for_limits.verdict
+        accepted = verdict == "pass" or (verdict == "ungated" and _is_baseline(row, rows))
         if accepted and not row.barred and row.raw.scores and row.raw.folder:
             work = sorted((name, value) for name, value in row.work.items() if name not in free)
             kinds[repr((row.workload, row.model, row.inputs, work))].append(row)

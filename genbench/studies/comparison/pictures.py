@@ -30,7 +30,7 @@ def _corner(top: bool, left: bool) -> str:
     return f"Best at the {'top' if top else 'bottom'} {'left' if left else 'right'}."
 
 
-def charts(table: Table) -> Iterator[blocks.Chart]:
+def charts(table: Table, with_cost: bool = True) -> Iterator[blocks.Chart]:
     """Yield cost and each main score against speed."""
     speed, timed = table.figure, [entry for entry in table.entries if entry.value]
 
@@ -45,7 +45,7 @@ def charts(table: Table) -> Iterator[blocks.Chart]:
         x = blocks.Axis(f"{speed.label} ({speed.unit})")
         return blocks.Chart(f"{title} against speed", x, y, note, points=points)
 
-    for currency, priced in ranking.by_currency(timed).items():
+    for currency, priced in ranking.by_currency(timed if with_cost else ()).items():
         y = blocks.Axis(f"{currency} per {table.task.priced_unit}", "zero-or-log")
         points = [point(entry, quote.amount or 0, quote.text) for entry, quote in priced]
         yield chart("Cost", y, _corner(top=False, left=speed.is_latency), points)

@@ -23,7 +23,11 @@ from genbench.tasks.base import Task
 
 MAX_FIELDS_NAMED = 4
 IDENTITY = ("workload", "scenario", "model", "inputs", "division")
-SWEPT = ("steps", "division")  # a sweep's points may differ in these, since one baseline gates them all
+SWEPT = (
+    "steps",
+    "division",
+    "concurrency",
+)  # a sweep's points may differ in these, since one baseline gates them all
 # A run that misses only these checks still has valid outputs.
 LIMITS = {"threshold", "baseline", "latency", "speed", "memory"}
 
@@ -225,7 +229,7 @@ class Comparison:
             entry.derived_samples_per_s_per_accelerator = row.samples_per_s / row.accelerators
         # Across models, a run under a quality limit is still a choice, so it has a cost.
         row = row.model_copy(update={"verdict": "pass"}) if rank else row
-        load = load_of([(row.name, row, self.daily_volume)], self.utilisation)
+        load = _load(row, self.daily_volume, self.utilisation)
         entry.machines_needed = load.machines_needed() if load else None
         options = cost.options([one for one in self.offers if row.answers_to(one.system)], row.accelerators)
         if options or (self.offers and row.kind == "run" and row.per_hour):
@@ -398,28 +402,24 @@ def by_currency(entries: Sequence[Entry]) -> dict[str | None, list[tuple[Entry, 
     return {currency: pairs for currency, pairs in priced.items() if len(pairs) > 1}
 
 
-def load_of(work: Sequence[tuple[str, Row | None, float | None]], utilisation: float) -> Load | None:
-    """Return a day's load from each workload's name, row and volume.
-
-    There is none without a volume, or if a workload that has one has no accepted rate.
-    """
-    hours, kwh = {}, 0.0
-    for name, row, volume in work:
-        if volume:
-            if not row or not row.per_hour:
-                return None
-            hours[name] = volume / row.per_hour
-            kwh += hours[name] * (row.mean_watts or 0) / 1000
-    return Load(hours, utilisation, kwh) if hours else None
+def _load(row: Row, daily_volume: float | None, utilisation: float) -> Load | None:
+    """Return a day's even load, if there is a volume and the row has an accepted rate."""
+    if not (daily_volume and row.per_hour and row.shows_capacity):
+        return None
+    hours = daily_volume / row.per_hour
+    return Load({row.name: hours}, utilisation, hours * (row.mean_watts or 0) / 1000)
 
 
 def _quotes(row: Row, rentals: Sequence[Option], load: Load | None) -> list[Quote]:
     per, quotes = row.task.priced_unit, []
     no_rate = "its outputs were not accepted" if row.verdict in REJECTED else "its rate is not known"
+    if not row.shows_capacity:
+        no_rate = "a replay does not keep the machine busy, so it gives no cost of a unit"
+    rate = row.shows_capacity and row.per_hour
     for option in rentals:
         offer = option.offer
-        if option.missing or not row.per_hour:
-            missing = option.missing + ([] if row.per_hour else [no_rate])
+        if option.missing or not rate:
+            missing = option.missing + ([] if rate else [no_rate])
             quotes.append(Quote(offer=offer, missing=missing, currency=offer.currency, per=per))
             continue
         quote = Quote(
@@ -427,7 +427,7 @@ def _quotes(row: Row, rentals: Sequence[Option], load: Load | None) -> list[Quot
             status="complete",
             currency=offer.currency,
             per=per,
-            amount=option.per_hour / row.per_hour * row.task.priced_count,
+            amount=option.per_hour / rate * row.task.priced_count,
             per_hour=option.per_hour,
             timed_phase=cost.of_seconds(offer, row.duration_s).amount
             if row.duration_s and not offer.is_reserved

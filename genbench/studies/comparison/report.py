@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from datetime import date
 
 from genbench import metrics
+from genbench.core import limits
 from genbench.core.result import STANDING, Interval
 from genbench.gate.speed import Figure
 from genbench.report import blocks
 from genbench.report.blocks import Block, Cell, Column, Span, Tile
 from genbench.report.equipment import UNNAMED
-from genbench.report.numbers import SCENARIOS, figure, named_score, roughly, score
+from genbench.report.numbers import SCENARIOS, count, figure, named_score, roughly, score
 from genbench.report.run_page import headline_scores
 from genbench.studies.comparison import pictures, ranking
 from genbench.studies.comparison.ranking import Comparison, Entry, Quote, Table
@@ -22,8 +23,8 @@ NO_BREAK = "\xa0"
 MAX_OPEN_EVIDENCE = 6  # rows; a longer table starts folded
 
 
-def report(made: Comparison, title: str = "") -> Iterator[Block]:
-    """Yield the whole report. Without a `title`, it is headed by its question."""
+def report(made: Comparison, under_decision: bool = False) -> Iterator[Block]:
+    """Yield the whole report. Under a decision, it leaves the choice by cost to that."""
     subject = "settings" if made.is_sweep else "model" if made.across_models else "system"
     rule = (
         "Runs with the same inputs and scoring stand together, whatever their model, settings or verdict on quality."
@@ -31,7 +32,7 @@ def report(made: Comparison, title: str = "") -> Iterator[Block]:
         else "Only results that passed, and their baseline, are ranked, and only against results of the same task."
     )
     opening: list[Block] = [
-        blocks.Heading(title or f"Which {subject}, and why", level=1),
+        blocks.Heading("The evidence" if under_decision else f"Which {subject}, and why", level=1),
         blocks.Sentence(
             f"{len(made.rows)} result{'s' * (len(made.rows) > 1)}, compared on {date.today()}. {rule}", "soft"
         ),
@@ -45,14 +46,18 @@ def report(made: Comparison, title: str = "") -> Iterator[Block]:
     for number, table in enumerate(made.tables):
         yield blocks.Heading(_title(table), anchor=f"table-{number}")
         yield blocks.Sentence(_subject(table), "soft")
-        yield from _answers(table, made)
+        yield from _answers(table, made, not under_decision)
         yield blocks.on_page(_results(table, made, is_wide=True))
         yield blocks.Group([_results(table, made, is_wide=False)], only=("terminal", "markdown"))
         yield blocks.Items(list(dict.fromkeys(footnotes(table, made))), "soft")
-        yield from pictures.tradeoff_charts(table) if made.across_models else pictures.charts(table)
+        yield from (
+            pictures.tradeoff_charts(table)
+            if made.across_models
+            else pictures.charts(table, not under_decision)
+        )
         for group in table.groups if made.across_models else ():
             yield blocks.on_page(*pictures.side_by_side([entry.row for entry in group.entries]))
-        yield from _offers(table, made)
+        yield from () if under_decision else _offers(table, made)
         rows = [entry.row for entry in table.entries]
         is_short = len(rows) <= MAX_OPEN_EVIDENCE
         yield blocks.Group(
@@ -78,10 +83,10 @@ def joined(*parts: object, by: str = ", ") -> str:
     return by.join(str(part) for part in parts if part)
 
 
-def _answers(table: Table, made: Comparison) -> Iterator[Block]:
+def _answers(table: Table, made: Comparison, with_cost: bool) -> Iterator[Block]:
     for group in table.groups:
         yield blocks.Sentence(group.apart, "ungated")
-        yield blocks.Tiles(list(answers(group.entries, table.figure)))
+        yield blocks.Tiles(list(answers(group.entries, table.figure, with_cost)))
     passed = [
         entry.row.name for entry in table.entries if entry.row.verdict == "pass" and not entry.row.barred
     ]
@@ -96,7 +101,7 @@ def _answers(table: Table, made: Comparison) -> Iterator[Block]:
         yield blocks.Sentence(f"Nothing here is ranked: that takes two {needed}.", "ungated")
 
 
-def answers(ranked: Sequence[Entry], speed: Figure) -> Iterator[Tile]:
+def answers(ranked: Sequence[Entry], speed: Figure, with_cost: bool = True) -> Iterator[Tile]:
     """Yield a ranked group's fastest, best and cheapest rows, and the one that uses least energy."""
     (best, second, *_), task = ranked, ranked[0].row.task
     gap = second.time_against_best
@@ -118,7 +123,7 @@ def answers(ranked: Sequence[Entry], speed: Figure) -> Iterator[Tile]:
             "Best quality", row.name, detail + " The gap is within noise." * bool(loss and loss.is_noise)
         )
 
-    for currency, priced in ranking.by_currency(ranked).items():  # genbench knows no exchange rates
+    for currency, priced in ranking.by_currency(ranked if with_cost else ()).items():  # none is converted
         (entry, quote), (dearer, more), *_ = sorted(priced, key=lambda pair: pair[1].amount or 0)
         times, ends = (more.amount or 0) / (quote.amount or 1), None
         gap = ranking.time_against(dearer.row, entry.row, speed)
@@ -152,6 +157,7 @@ def _margin(runner_up: Row, verb: str, times: float, ends: Interval | None) -> s
 def _results(table: Table, made: Comparison, is_wide: bool) -> blocks.Table:
     """Return the ranking. Unless it `is_wide`, units and labels stand in the header, and less stands under a name."""
     task, speed = table.task, table.figure
+    main = next((one.row.main_score for one in table.entries if one.row.scores), task.main_scores[0])
     columns = [
         Column("#", "number"),
         Column("System", "name"),
@@ -159,9 +165,8 @@ def _results(table: Table, made: Comparison, is_wide: bool) -> blocks.Table:
         Column(speed.label if is_wide else f"{speed.label}\n{speed.unit}", "number"),
         Column(f"{'Shorter' if speed.is_latency else 'Longer'} is better", page_only=True),
         Column("Time against\nthe fastest", "number", optional=True),
-        Column(
-            "Quality" if is_wide else metrics.find(task.main_scores[0]).label.replace(" ", "\n"), "number"
-        ),
+        *(Column(f"Median\n{limits.MEASURES[name]}", "number", optional=True) for name in task.measures),
+        Column("Quality" if is_wide else metrics.find(main).label.replace(" ", "\n"), "number"),
         Column(f"Energy\nper {task.unit}", "number"),
         Column(f"Cost per\n{task.priced_unit}", "number"),
     ]
@@ -170,12 +175,12 @@ def _results(table: Table, made: Comparison, is_wide: bool) -> blocks.Table:
     rows = []
     for entry in table.entries:
         scope = [f"Its energy is that of {entry.row.energy_scope}."] if entry.row.joules_per_sample else []
-        cells = list(_cells(entry, made, is_wide))
+        cells = list(_cells(entry, made, is_wide, main))
         rows.append(blocks.Row(cells, [*remarks(entry), *scope], titles.get(id(entry), "")))
     return blocks.Table(columns, rows)
 
 
-def _cells(entry: Entry, made: Comparison, is_wide: bool) -> Iterator[blocks.Text | Cell]:
+def _cells(entry: Entry, made: Comparison, is_wide: bool, headed: str) -> Iterator[blocks.Text | Cell]:
     row, gap = entry.row, entry.time_against_best
     yield str(entry.rank or "-")
     listed = row.result_id or (row.kind == "run" and row.accelerator and row.hardware)
@@ -205,11 +210,13 @@ def _cells(entry: Entry, made: Comparison, is_wide: bool) -> Iterator[blocks.Tex
         )
     else:
         yield "fastest" if entry.rank and is_wide else ""
+    for times in map(row.times_s.get, row.task.measures):
+        yield Cell(f"{figure(times.p50)} s", [f"p99{space}{figure(times.p99)}{space}s"]) if times else ""
     names = headline_scores(row.task, row.scores)
     main, *others = [named_score(name, row.scores[name]) for name in names] or [
         f"{len(row.scores) or 'no'} scores"
     ]
-    if not is_wide and names[:1] == [row.task.main_scores[0]]:
+    if not is_wide and names[:1] == [headed]:
         main = score(names[0], row.scores[names[0]])
     others = [text.replace(" ", space) for text in (*_score_gap(entry), *others)]
     yield Cell(main + "*" * bool(row.score_note and row.scores), others)
@@ -223,7 +230,7 @@ def _other_speeds(entry: Entry) -> str:
     row, each = entry.row, entry.derived_samples_per_s_per_accelerator
     counts_work = row.task.work_unit and entry.unit != "s" and row.samples_per_s
     return joined(
-        entry.metric == "mean_latency_s" and row.latency_s.p90 and f"p90 {figure(row.latency_s.p90)} s",
+        row.scenario != "offline" and row.latency_s.p95 and f"p95 {figure(row.latency_s.p95)} s",
         counts_work and f"{figure(row.samples_per_s)} {row.task.unit}s/s",
         counts_work and row.tokens_per_s and f"{figure(row.tokens_per_s)} tokens/s",
         each and row.accelerators != 1 and f"{figure(each)}/s per accelerator, derived",
@@ -241,14 +248,30 @@ def _score_gap(entry: Entry) -> list[str]:
     ]
 
 
-def terms(offer: Offer) -> str:
-    """Return the seller, price, minimum and date of an offer to rent."""
-    count = offer.unit == "accelerator-hour" and offer.count and f"\xd7 {offer.count}"
+def terms(offer: Offer, with_seller: bool = True) -> str:
+    """Return the seller, price, term and date of an offer to rent."""
+    billed = offer.unit == "accelerator-hour" and offer.count and f"\xd7 {offer.count}"
     rate = joined(
-        money(offer.price_per_hour or 0), offer.currency, offer.unit and f"per {offer.unit}", count, by=" "
+        money(offer.price_per_hour or 0), offer.currency, offer.unit and f"per {offer.unit}", billed, by=" "
     )
+    upfront = offer.upfront_price and f"{money(offer.upfront_price)} {offer.currency} upfront"
     minimum = offer.minimum_s and f"minimum {offer.minimum_s / HOUR_S:g} h"
-    return joined(offer.seller, offer.price_per_hour and rate, minimum, offer.date)
+    seller = with_seller and joined(offer.seller, offer.is_reserved and commitment(offer))
+    return joined(seller, offer.price_per_hour and rate, upfront, minimum, offer.date)
+
+
+def commitment(offer: Offer) -> str:
+    """Return such words as "reserved for 3 years"."""
+    if not (months := offer.term_months):
+        return "reserved"
+    length = (
+        (months / 12, "year")
+        if months % 12 == 0
+        else (months, "month")
+        if months % 1 == 0
+        else (months * 365 / 12, "day")
+    )
+    return f"reserved for {count(round(length[0]), length[1])}"
 
 
 def buy_or_rent(point: BreakEven | None) -> str:
@@ -309,8 +332,8 @@ def footnotes(table: Table, made: Comparison) -> Iterator[str]:
         yield f"Tolerance against the baseline: {each}."
     for group in table.groups:
         if quality := group.entries[0].quality:
-            label, count = metrics.find(quality.name).label, quality.samples
-            yield f"{label} is compared on the {count:,} samples that all ranked runs scored. Ranks are by speed."
+            label, samples = metrics.find(quality.name).label, quality.samples
+            yield f"{label} is compared on the {samples:,} samples that all ranked runs scored. Ranks are by speed."
         elif made.across_models:
             yield "The ranked runs share no scored sample, so their quality is not compared."
     if any(row.kind != "run" for row in made.rows) and any(row.kind != "published" for row in rows):
@@ -321,6 +344,8 @@ def footnotes(table: Table, made: Comparison) -> Iterator[str]:
         yield "Under the first score is its difference from the fastest row's, on the samples that both scored."
     if any(entry.rank and not entry.interval for entry in entries):
         yield "A figure with no range is published or rests on few samples: a small gap may be noise."
+    if any(quote.amount for entry in entries for quote in entry.costs):
+        yield f"The cost per {table.task.priced_unit} is that of a machine that is never idle."
     if any(entry.row.kind == "published" and entry.costs for entry in entries):
         yield "MLPerf publishes no prices: the costs of its rows are derived from your offers."
     if any(row.audio_s_per_s for row in rows if row.kind != "run"):
@@ -360,6 +385,10 @@ def _offers(table: Table, made: Comparison) -> Iterator[Block]:
         f"The load is taken to be even, and a machine to be busy for at most {100 * made.utilisation:g}% of the day. "
         "Rent is for the busy hours. Start-up, idle time, storage and staff are not counted."
     )
+    if not made.daily_volume and any(entry.machines_needed for entry in table.entries):
+        note = (
+            "Machines are the smallest fixed fleet that holds the limits. Rent is the lowest that holds them."
+        )
     yield blocks.Items([note], "soft")
 
 

@@ -6,13 +6,14 @@ from typing import Any, Literal
 
 from pydantic import Field, field_serializer
 
+from genbench.core import limits
 from genbench.core.errors import printable
 from genbench.core.history import History
 from genbench.core.names import Scenario
 from genbench.core.records import Bounds, Generation, Record, Run, SampleTimes, Scores
 from genbench.core.result import Check, Interval, Latency, Verdict
 from genbench.core.store import RunFolder
-from genbench.gate import changes, derive, speed
+from genbench.gate import changes, checks, derive, speed
 from genbench.mlperf import verify
 from genbench.mlperf.benchmarks import BENCHMARKS
 from genbench.report import equipment, explanation
@@ -26,9 +27,14 @@ UNVERIFIED = "not verified by MLCommons"
 REJECTED = ("fail", "incomplete")
 COPIED_FIGURES = {
     *("samples", "duration_s", "samples_per_s", "tokens_per_s", "audio_s_per_s"),
-    *("mean_watts", "joules_per_sample"),
+    *("mean_watts", "joules_per_sample", "error_rate"),
 }
-TRAFFIC_FIELDS = {"server": {"latency_bound_s"}, "multi-stream": {"samples_per_query"}}
+TRAFFIC_FIELDS = {
+    "server": {"latency_bound_s"},
+    "multi-stream": {"samples_per_query"},
+    "concurrency": {"concurrency"},
+    "replay": {"replayed"},
+}
 
 
 class Raw(Record):
@@ -40,6 +46,7 @@ class Raw(Record):
     scores: Scores | None = None
     groups: dict[int, str] = Field(default_factory=dict)  # of the samples
     checks: list[Check] = Field(default_factory=list)
+    limited: dict[str, float | None] = Field(default_factory=dict)  # the figures of its own limits
     hashes: dict[str, str] = Field(default_factory=dict)  # of the model and the inputs, whatever their names
     host: str = ""
     unnamed: bool = False  # its model is only the one that a user's engine was offered
@@ -58,6 +65,7 @@ class Row(Record):
     kind: Literal["run", "published", "mlperf-folder"]
     source: str
     suite: str | None = None  # the name of the suite that it is a workload of
+    sweep: str | None = None  # the name of the sweep that it is a point of
     provenance: str
     result_id: str | None = None
     mlperf_round: str | None = None  # of a published row, such as "v6.1"
@@ -69,6 +77,7 @@ class Row(Record):
     unknown_settings: list[str] = Field(default_factory=list)  # whose values may not be the profile's
     scenario: Scenario
     traffic: dict[str, Any] = Field(default_factory=dict)  # the settings that change what its figure means
+    limits: dict[str, float] = Field(default_factory=dict)  # that it was run with
     division: str
     mlperf_comparable: bool
     verdict: Verdict
@@ -93,6 +102,8 @@ class Row(Record):
     tokens_per_s: float | None = None
     audio_s_per_s: float | None = None
     latency_s: Latency = Latency()  # empty in Offline, where it would only tell a sample's place in the queue
+    times_s: dict[str, Latency] = Field(default_factory=dict)  # its task's other measures, such as ttft
+    error_rate: float | None = None
     mean_watts: float | None = None
     joules_per_sample: float | None = None
     energy_scope: str | None = None
@@ -137,6 +148,37 @@ class Row(Record):
             rate = 1 / speed.figure(self.task, "single-stream", official=True).time(self)
         return rate * HOUR_S / self.task.work_per_volume if rate else None
 
+    @property
+    def shows_capacity(self) -> bool:
+        """Whether its rate is what the system can do. That of a replay is only what the log asked for."""
+        return self.scenario != "replay"
+
+    @property
+    def listed_latency_s(self) -> float | None:
+        """The one latency that MLPerf lists for a result, if any."""
+        return self.traffic.get("latency_bound_s") or self.latency_s.p90_early_stopping or self.latency_s.mean
+
+    @property
+    def but_for_limits(self) -> "Row":
+        """The row as if it had been given no limit on a time, which more machines may hold."""
+        if self.verdict != "fail" or "latency" not in self.raw.missed_checks:
+            return self
+        others = [check for check in self.raw.checks if check.name != "latency"]
+        verdict = checks.verdict(others, complete=True)
+        status = "missed" if verdict == "fail" else "undecided"
+        return self.replace(
+            verdict=verdict, reason=" ".join(one.detail for one in others if one.status == status)
+        )
+
+    def measured(self, limit: str) -> float | None:
+        """Return the run's own figure for a limit, if its result states that one."""
+        if limit == limits.ERROR_RATE:
+            return self.error_rate or 0
+        measure, statistic = limits.split(limit)
+        return self.raw.limited.get(limit) or getattr(
+            self.times_s.get(measure, self.latency_s), statistic, None
+        )
+
     def interval(self, figure: speed.Figure) -> Interval | None:
         return speed.interval(figure, self, self.raw.times)
 
@@ -148,9 +190,9 @@ class Row(Record):
         return tidy(name) == tidy(self.hardware)
 
     def answers_to(self, name: str) -> bool:
-        """Return whether `name` is the row's own name, folder, suite, result ID or hardware."""
-        suite_folder = printable(self.raw.folder.parent) if self.suite and self.raw.folder else None
-        names = (self.name, self.source, self.suite, suite_folder, self.result_id)
+        """Return whether `name` is the row's own name, folder, suite, sweep, result ID or hardware."""
+        parent = printable(self.raw.folder.parent) if (self.suite or self.sweep) and self.raw.folder else None
+        names = (self.name, self.source, self.suite, self.sweep, parent, self.result_id)
         return tidy(name) in [tidy(own) for own in names if own] or self.has_hardware(name)
 
 
@@ -160,7 +202,7 @@ def tidy(name: str) -> str:
 
 
 def score_limits(target: Mapping[str, Bounds]) -> dict[str, list[float]]:
-    return {name: list(limits.model_dump(exclude_none=True).values()) for name, limits in target.items()}
+    return {name: list(bounds.model_dump(exclude_none=True).values()) for name, bounds in target.items()}
 
 
 def from_run(folder: RunFolder) -> Row:
@@ -178,6 +220,8 @@ def from_run(folder: RunFolder) -> Row:
             f"Unknown: {', '.join(unknown)}. It stands only with runs of the same engine or workflow, and with those "
             "that share its baseline."
         )
+    held = limits.on_times(run.traffic.limits) if result.scenario == "server" else {}  # which set its rate
+    held.pop(limits.SERVER_LIMIT, None)
     rejection = _rejection(folder)
     weights = run.assets.get("model")
     return Row(
@@ -192,7 +236,8 @@ def from_run(folder: RunFolder) -> Row:
         generation=run.settings.generation.model_dump(exclude_none=True),
         unknown_settings=changes.unconfirmed(run, history),
         scenario=result.scenario,
-        traffic={name: getattr(run.traffic, name) for name in TRAFFIC_FIELDS.get(result.scenario, ())},
+        traffic={name: getattr(run.traffic, name) for name in TRAFFIC_FIELDS.get(result.scenario, ())} | held,
+        limits=run.traffic.limits,
         division=result.division,
         mlperf_comparable=result.mlperf_comparable,
         verdict=result.verdict,
@@ -208,6 +253,11 @@ def from_run(folder: RunFolder) -> Row:
         tolerances=result.tolerances,
         **figures.model_dump(include=COPIED_FIGURES),
         latency_s=Latency() if result.scenario == "offline" else figures.latency_s,
+        times_s={
+            name: times
+            for name in TASKS[result.workload].measures
+            if result.scenario != "offline" and (times := getattr(figures, f"{name}_s"))
+        },
         energy_scope=figures.energy.scope if figures.energy else None,
         checkable=not rejection,
         barred=rejection,
@@ -226,6 +276,7 @@ def from_run(folder: RunFolder) -> Row:
             code=_code(run, history) if unknown else None,
             folder=folder.path,
             checks=result.checks,
+            limited=figures.limited or {},
             unchecked=explanation.heading(result) if result.verdict == "ungated" else "undecided",
         ),
     )

@@ -39,7 +39,7 @@ def read(paths: Sequence[Path], published_filter: Sequence[str] | None = None) -
     # `compare results/*` also names the baselines, and the folder that the last comparison was written to.
     if passed_over := [str(path) for path in empty if not (path / "comparison.json").is_file()]:
         log.warning("Passed over, for holding no result: %s.", ", ".join(passed_over))
-    rows = _named_by_suite(rows, suite_folders(paths))
+    rows = _with_sweeps(_named_by_suite(rows, suite_folders(paths)))
     if published_filter is not None:
         rows += _published_beside(rows, _select(published.shipped(), published_filter))
     if not rows:
@@ -86,6 +86,18 @@ def _named_by_suite(rows: Sequence[Row], suites: Mapping[str, Path]) -> list[Row
             row = row.model_copy(update={"name": f"{name}/{folder.name}", "suite": name, "raw": raw})
         named.append(row)
     return named
+
+
+def _with_sweeps(rows: Sequence[Row]) -> list[Row]:
+    """Give each point of a sweep the name of the sweep's folder, or its path where two are equal."""
+    parents = [row.raw.folder.resolve().parent if row.raw.folder else None for row in rows]
+    sweeps = {parent for parent in parents if parent and (parent / "sweep.html").is_file()}
+    counts = Counter(tidy(sweep.name) for sweep in sweeps)
+    names = {sweep: printable(sweep.name if counts[tidy(sweep.name)] == 1 else sweep) for sweep in sweeps}
+    return [
+        row.replace(sweep=names[parent]) if parent in names else row
+        for row, parent in zip(rows, parents, strict=True)
+    ]
 
 
 def _places(path: Path) -> list[Path]:

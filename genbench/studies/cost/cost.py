@@ -1,7 +1,4 @@
-"""The cost model: how many machines a load needs, and what it costs under an offer.
-
-Every amount of money and every count of machines that genbench gives comes from here. prices.py reads the offers.
-"""
+"""The cost model: what machines cost under an offer, and how many an even load needs. prices.py reads the offers."""
 
 import datetime
 import math
@@ -20,7 +17,8 @@ YEAR_H = 12 * MONTH_H
 DEFAULT_UTILISATION = 0.8  # the most of each day that a machine may be busy
 
 BilledUnit = Literal["system-hour", "accelerator-hour"]
-Way = Literal["on_demand", "always_on", "owned"]
+Way = Literal["on_demand", "always_on", "owned", "mixed"]  # a mix adds machines on demand to a fixed fleet
+SINGLE_WAYS: tuple[Way, ...] = ("on_demand", "always_on", "owned")
 
 
 @dataclass(frozen=True)
@@ -116,16 +114,19 @@ class Option:
         upfront = (offer.upfront_price or 0) / (offer.term_months or math.inf) / MONTH_H
         return (offer.price_per_hour or 0) * billed + upfront
 
-    @property
-    def least_hours(self) -> float:
-        """The hours of each day for which a machine is paid, however little it works."""
-        return min(self.offer.minimum_s / HOUR_S, DAY_H) if self.way == "on_demand" else DAY_H
+    def for_day(self, machines: int, hours: float = 0, starts: float = 0) -> float:
+        """Return a day's price of that many machines. On demand, they run for `hours` in all, after `starts`."""
+        billed = max(hours, starts * self.offer.minimum_s / HOUR_S) if self.way == "on_demand" else math.inf
+        return min(billed, machines * DAY_H) * self.per_hour
+
+    def electricity(self, kwh: float) -> float:
+        """Return what is paid for that energy. A rent includes it."""
+        return kwh * (self.offer.electricity_per_kwh or 0) if self.way == "owned" else 0
 
     def per_day(self, load: Load, scale: float = 1) -> float:
-        """Return the cost of a day at that multiple of the load. A rent includes the electricity."""
-        hours = max(load.busy_hours * scale, load.machines_needed(scale) * self.least_hours)
-        kwh = load.kwh * scale if self.way == "owned" else 0
-        return hours * self.per_hour + kwh * (self.offer.electricity_per_kwh or 0)
+        """Return the cost of a day of even work at that multiple of the load."""
+        machines = load.machines_needed(scale)
+        return self.for_day(machines, load.busy_hours * scale, machines) + self.electricity(load.kwh * scale)
 
     def per_month(self, load: Load, scale: float = 1) -> float:
         return self.per_day(load, scale) * MONTH_H / DAY_H
@@ -187,10 +188,14 @@ def break_even(
         rent = min(rents, key=lambda one: (one.per_hour, one.offer.is_spot))
         saved_per_hour = rent.per_hour - watts / 1000 * (offer.electricity_per_kwh or 0)
         share = purchase.per_hour / saved_per_hour if saved_per_hour > 0 else None
+        reserved = [one for one in choices if one.offer.is_reserved and one.is_quoted and not one.missing]
+        is_undercut = any(
+            one.offer.currency == offer.currency and one.per_hour <= purchase.per_hour for one in reserved
+        )
         points.append(
             BreakEven(
                 utilisation=share,
-                never=share is None or share > utilisation,
+                never=share is None or share > utilisation or is_undercut,
                 is_lower_bound=not (watts and at_wall) or offer.electricity_per_kwh is None,
                 against_spot=rent.offer.is_spot,
             )

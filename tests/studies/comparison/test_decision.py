@@ -39,6 +39,10 @@ def purchase(system="a", price=36000, **changes):
     return Offer(system=system, **stated | changes)
 
 
+def within(seconds):
+    return {"limits": {"latency.p99": seconds}, "peak": 1}
+
+
 def by_name(decision):
     return {machine.name: machine for machine in decision.machines}
 
@@ -89,8 +93,6 @@ def test_owning_is_a_lower_bound_without_all_of_the_electricity(changes, terms, 
             {"checkable": False, "barred": "not checkable: 1 of its 8 outputs are missing"},
             "outputs are missing",
         ),
-        ({"latency_s": Latency(mean=1, p99=61)}, "61 s, over its limit of 60 s"),
-        ({"scenario": "offline", "latency_s": Latency()}, "measures no latency"),
         ({"samples_per_s": None, "latency_s": Latency()}, "was not timed"),
         ({"name": "c/other"}, "clips was not run"),
         ({"generation": {"steps": 4, "width": 1280}}, "not the same workload as on a: steps 4, not 20"),
@@ -99,13 +101,30 @@ def test_owning_is_a_lower_bound_without_all_of_the_electricity(changes, terms, 
     ],
 )
 def test_the_cheapest_machine_loses_if_it_is_not_eligible(changes, reason):
-    cheapest, plan = workload("c", "clips", 1), [PLAN[0] | {"latency_bound_s": 60}]
+    cheapest, plan = workload("c", "clips", 1), PLAN
     others = [workload("a", "clips", 10), workload("b", "clips", 5)]
     assert decided([cheapest, *others], OFFERS, plan).recommended == "c"
     decision = decided([cheapest.model_copy(update=changes), *others], OFFERS, plan)
     assert (decision.recommended, by_name(decision)["c"].eligible) == ("b", False)
     assert reason in by_name(decision)["c"].reasons[0]
     assert reason in words(decision)
+
+
+@pytest.mark.parametrize(("p99", "eligible"), [(59, True), (61, False), (None, False)])
+def test_a_workload_with_no_volume_is_held_to_its_own_latency(p99, eligible):
+    row = workload("a", "clips", 1, latency_s=Latency(p99=p99))
+    assert decided([row], OFFERS, [{"name": "clips"} | within(60)]).machines[0].eligible == eligible
+
+
+def test_a_commitment_is_billed_however_idle_and_wins_only_when_busy():
+    offers = [offer("a", 3), offer("a", 1.8, is_reserved=True, seller="Cloud B")]
+    idle, busy = (decided([workload("a", "clips", seconds)], offers, PLAN) for seconds in (1, 7.5))
+    assert idle.machines[0].monthly_cost == pytest.approx(
+        {"on_demand": 219, "always_on": 1314, "owned": None}
+    )
+    assert (idle.machines[0].cheapest, busy.machines[0].cost) == ("on_demand", pytest.approx(1314))
+    assert [point.scale for point in idle.break_even[:1]] == [pytest.approx(6)]
+    assert "Cloud B" in words(busy).partition(" a month.")[0]
 
 
 def test_machines_may_differ_in_scenario_but_two_that_differ_in_work_are_not_compared():
@@ -121,8 +140,8 @@ def test_a_looser_limit_forgives_only_the_latency(quality, eligible):
     checks = [Check(name=name, status=status, detail=name) for name, status in statuses.items()]
     row = workload("a", "clips", 10, verdict="fail")
     row = row.model_copy(update={"raw": row.raw.model_copy(update={"checks": checks})})
-    assert decided([row], OFFERS, [PLAN[0] | {"latency_bound_s": 11}]).machines[0].eligible == eligible
-    assert not decided([row], OFFERS, [PLAN[0] | {"latency_bound_s": 9}]).machines[0].eligible
+    assert decided([row], OFFERS, [PLAN[0] | within(11)]).machines[0].eligible == eligible
+    assert not decided([row], OFFERS, [PLAN[0] | within(9)]).machines[0].eligible
     assert (
         not decided([row], OFFERS, PLAN).machines[0].eligible
     )  # its profile's limit, which no plan replaced
@@ -162,7 +181,7 @@ def test_costs_whose_intervals_overlap_are_a_tie():
 def test_a_recommendation_needs_volumes_and_prices_in_one_currency(offers, plan, outcome, recommended):
     decision = decided([workload("a", "clips", 10), workload("b", "clips", 5)], offers, plan)
     assert (decision.outcome, decision.recommended) == (outcome, recommended)
-    assert words(decision).startswith("Rent" if recommended else "No machine is recommended")
+    assert ("No machine is recommended" in words(decision)) == (not recommended)
 
 
 def test_a_spot_price_is_called_one_where_it_wins():
@@ -170,8 +189,8 @@ def test_a_spot_price_is_called_one_where_it_wins():
     offers = [*OFFERS, offer("a", 1, is_spot=True)]
     text = words(decided(rows, offers, PLAN))
     assert text.startswith("Rent 2 \xd7 a at a spot price, for about 730 USD")
-    assert "Without spot prices, the lowest cost is 1,460 USD a month, for a, rented on demand" in text
-    assert "spot" not in words(decided(rows, [*OFFERS, offer("a", 3, is_spot=True)], PLAN))
+    assert "Without spot prices, the lowest cost is 2 \xd7 a on demand, for about 1,460 USD" in text
+    assert not decided(rows, [*OFFERS, offer("a", 3, is_spot=True)], PLAN).machines[0].bills[0].is_spot
     table = Comparison(rows, offers).tables[0]
     assert "spot price" in list(report.answers(table.groups[0].entries, table.figure))[1].detail
 
@@ -208,9 +227,9 @@ def test_a_published_system_stands_in_only_for_mlperfs_own_workloads(caplog):
     assert f"Worth a run: 1 \xd7 {first.name}" in words(decision)
     assert "a vendor's tuned result" in words(decision)
     assert len(by_name(decision)) == len(decision.machines)
-    assert 0 < len(stand_ins([own], [PLAN[0] | {"latency_bound_s": 1000}])) <= len(stand_ins([own], PLAN))
+    assert 0 < len(stand_ins([own], [PLAN[0] | within(1000)])) <= len(stand_ins([own], PLAN))
     assert not caplog.text
-    assert not stand_ins([own], [PLAN[0] | {"latency_bound_s": 0.1}])
+    assert not stand_ins([own], [PLAN[0] | within(0.1)])
     assert "No published system can stand in" in caplog.text
     assert not stand_ins([own.model_copy(update={"inputs": "ours"})], PLAN)
     assert not stand_ins([own, workload("a", "ours", 5)], [*PLAN, {"name": "ours", "daily_volume": 1}])
@@ -274,13 +293,13 @@ def test_every_figure_of_one_json_agrees(runs, printed, per_day, tmp_path, days,
     assert crossings[:1] == ([] if point["never"] else [pytest.approx(point["utilisation"])])
 
 
-def test_plain_runs_get_a_decision_only_with_a_volume_and_prices(runs, printed):
+def test_plain_runs_get_a_decision_with_a_volume(runs, printed):
     prices, volume = ("--price-per-hour", 2), ("--daily-volume", 1000)
     decision = printed(runs, *prices, *volume)["decision"]
     eligible = {one["name"] for one in decision["machines"] if one["eligible"]}
     assert eligible == {"trusted", "passed", "bulk", ODD}
     assert [(one["task"], one["daily_volume"]) for one in decision["workloads"]] == [("toy", 1000)]
-    for options in (prices, volume, (*prices, *volume, "--across", "models")):
+    for options in (prices, (*prices, *volume, "--across", "models")):
         assert "decision" not in printed(runs / "passed", *options)
 
 
@@ -308,7 +327,7 @@ def test_the_command_opens_with_the_answer(compare, printed, suites):
     assert {row["name"] for row in found["rows"]} == {"trusted/words", "poor/words"}
     assert found["decision"]["recommended"] == "trusted"
     trusted, poor, stopped = found["decision"]["machines"]
-    assert set(trusted) == set(MACHINE_KEYS.split())
+    assert set(trusted) >= set(MACHINE_KEYS.split())
     assert (trusted["is_reference"], trusted["monthly_cost"]["always_on"]) == (True, 1460)
     assert stopped["reasons"] == ["words was not run."]
     assert "failed" in poor["reasons"][0]
@@ -342,10 +361,13 @@ def test_suites_of_one_name_go_by_their_paths_and_other_plans_are_named(
     ("arguments", "said"),
     [
         *((["results", "--utilisation", text], "80% or 0.8") for text in ("80", "0", "120%", "nan", "most")),
-        (
-            ["results/trusted/words", "--plan", "absent.toml"],
-            "is for the folders that `genbench suite` makes",
-        ),
+        (["results", "--limit", "latency.p95=90"], "has no unit"),
+        (["results", "--limit", "ttft.p99=2s"], "no such figure"),
+        (["results", "--peak", "0.5"], "from 1 to"),
+        (["results", "--boot-time", "soon"], "Write it as 90s"),
+        (["results", "--traffic", "example", "--daily-volume", "5"], "Leave out --daily-volume"),
+        (["results", "--traffic", "absent.csv"], "absent.csv"),
+        (["--published", "--traffic", "example"], "runs of your own"),
         (["results", "--plan", "absent.toml"], "Cannot read"),
         (["results", "--trend", "--plan", "absent.toml"], "--trend takes only"),
         (["results", "--output", "results/trusted/suite.json"], "would overwrite"),

@@ -8,7 +8,7 @@ import pytest
 from genbench.core.records import Scores
 from genbench.core.result import Check
 from genbench.studies.comparison import compare as comparing
-from genbench.studies.comparison import decision, peers
+from genbench.studies.comparison import decision, machines, peers
 from genbench.studies.comparison.rows import Raw
 from tests import engines
 from tests.studies.made import ODD, row, standings
@@ -55,8 +55,8 @@ def test_a_run_with_unknown_steps_stands_only_with_its_kin(others, together):
     found = standings(*rows)
     assert (found["a"].rank is not None and found["a"].group == found["b"].group) == together
     assert together or found["a"].differs_in == ["steps"]
-    machines = decision.decide(decision.from_runs(rows, 10), rows).machines
-    assert all(one.eligible for one in machines) == together
+    runs = machines.gather({}, rows)
+    assert all(one.eligible for one in decision.decide(runs, rows, runs[0].plan).machines) == together
     assert rows[0].model_dump()["generation"] == {"steps": "unknown", "width": 1280}
 
 

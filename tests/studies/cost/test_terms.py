@@ -22,7 +22,7 @@ def idle_month(offer):
     """The least that a month costs with almost no work."""
     options = cost.options([offer], 8)
     assert not any(option.missing for option in options)
-    return round(min(option.least_hours * option.per_hour for option in options) * 730 / 24)
+    return round(min(option.for_day(1) for option in options) * 730 / 24)
 
 
 @pytest.mark.parametrize(
