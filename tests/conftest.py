@@ -13,7 +13,7 @@ from hypothesis import settings
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # two workers run the tests, and the networks are small
 
-WORKLOADS = ("text", "retrieve", "video", "image", "speech", "tts", "toy")
+WORKLOADS = ("text", "retrieve", "video", "image", "speech", "tts", "pipeline", "toy")
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")

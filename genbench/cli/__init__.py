@@ -12,6 +12,7 @@ from pathlib import Path
 
 from cyclopts import App, CycloptsError, Parameter
 
+from genbench import tasks
 from genbench.cli import (
     asking,
     comparing,
@@ -28,7 +29,6 @@ from genbench.core import children, cold_start
 from genbench.core.errors import GenbenchError, InputError, Interrupted
 from genbench.core.masking import mask
 from genbench.core.version import __version__
-from genbench.tasks import TASKS
 
 log = logging.getLogger(__name__)
 
@@ -46,15 +46,15 @@ COMMANDS: tuple[Callable[..., int], ...] = (
 
 
 @cache
-def _application(tasks: tuple[str, ...]) -> App:
+def _application(names: tuple[str, ...]) -> App:
     app = App(
         name="genbench",
-        help="Quality-gated benchmarks of video, image and speech generation, on MLPerf's definitions.",
+        help="Quality-gated benchmarks of generative media, text and pipelines, on MLPerf's definitions.",
         version=__version__,
         default_parameter=Parameter(negative=()),
         help_format="plaintext",
     )
-    for place, command in enumerate([*map(running.task_command, tasks), *COMMANDS]):
+    for place, command in enumerate([*map(running.task_command, names), *COMMANDS]):
         app.command(command, sort_key=place)
     app.command(running.time_again, show=False)
     app.command(suite.time_beside, show=False)
@@ -73,7 +73,7 @@ def invoke(arguments: Sequence[str]) -> int:
 
 
 def _call(arguments: Sequence[str]) -> int | None:
-    app = _application(tuple(TASKS))
+    app = _application(tuple(tasks.commands()))
     command, bound, _ = app.parse_args(list(arguments), exit_on_error=False, print_error=False)
     if bound.arguments.get("quiet"):
         console.be_quiet()
@@ -116,7 +116,7 @@ def _replace_summary(arguments: Sequence[str], reason: str) -> None:
 
 
 def _command(arguments: Sequence[str]) -> str:
-    return f"{arguments[0]} " if arguments and arguments[0] in _application(tuple(TASKS)) else ""
+    return f"{arguments[0]} " if arguments and arguments[0] in _application(tuple(tasks.commands())) else ""
 
 
 def main() -> None:

@@ -62,9 +62,9 @@ def doctor(
     """
     from genbench.hardware.doctor import checks, findings, trials
     from genbench.models import profiles
-    from genbench.tasks import TASKS
+    from genbench.tasks import DEFAULT
 
-    downloads = {task: profiles.default(task).needs.download_gb for task in TASKS}
+    downloads = {task: profiles.default(task).needs.download_gb for task in DEFAULT}
 
     try:
         options = trials.Full(re.compile(only), video_profile, steps)

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 from genbench.cli import console, suite
 from genbench.cli.arguments import Json, Yes, with_options
 from genbench.core.errors import InputError
+from genbench.core.names import PIPELINE
 from genbench.run import parsing
 from genbench.run.parsing import Given
-from genbench.tasks import TASKS
+from genbench.tasks import TASKS, alone
 
 if TYPE_CHECKING:
     from genbench.run.execution import Ended
@@ -24,8 +25,12 @@ def task_command(task: str) -> Callable[..., int]:
     def command(*, given: Given, json: Json = False, yes: Yes = False) -> int:
         return _benchmark(task, given, json)
 
-    command.__name__, command.__doc__ = task, TASKS[task].summary
-    return with_options("run", task)(command)
+    def pipeline(file: str | None = None, /, *, given: Given, json: Json = False, yes: Yes = False) -> int:
+        return _benchmark(task, given | ({PIPELINE: file} if file else {}), json)
+
+    chosen: Callable[..., int] = pipeline if task == PIPELINE else command
+    chosen.__name__, chosen.__doc__ = task, TASKS[task].summary
+    return with_options("run", task)(chosen)
 
 
 @with_options("resume")
@@ -76,8 +81,8 @@ def score(what: str, path: Path | None = None, /, *, given: Given, json: Json = 
     def work() -> execution.Ended:
         if path is None and (what not in TASKS or Path(what, "run.json").exists()):
             return execution.rescore(RunFolder(Path(what)), given)
-        if path is None or what not in TASKS:
-            raise InputError(f"Write `genbench score RUN`, or `genbench score {'|'.join(TASKS)} FOLDER`.")
+        if path is None or what not in alone():
+            raise InputError(f"Write `genbench score RUN`, or `genbench score {'|'.join(alone())} FOLDER`.")
         return execution.score_outputs(what, path, parsing.parse(given, what, "score"), console.command)
 
     with summary_expected(given):

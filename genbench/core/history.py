@@ -5,7 +5,8 @@ from typing import Any
 from pydantic import Field
 
 from genbench.core.engine_use import EngineUse
-from genbench.core.records import Machine, Measurement, Record, SampleTimes
+from genbench.core.names import OUTPUT_NAME, Fed
+from genbench.core.records import Machine, Measurement, Record, Sample, SampleTimes
 from genbench.core.telemetry import Telemetry
 
 
@@ -26,7 +27,7 @@ class Finished(Record):
     late_s: float | None = None  # how long after that genbench issued it, where LoadGen did not
     latency_s: float | None = None
     chunks: list[tuple[float, float]] = []  # of a streamed output: the seconds since its issue, and its size
-    file: str | None = Field(default=None, pattern=r"^\d+\.[a-z0-9]+$")  # in outputs/; None: it was not kept
+    file: str | None = Field(default=None, pattern=OUTPUT_NAME)  # in outputs/; None: it was not kept
     sha256: str | None = None
     raw_sha256: str | None = None  # of the output before it was encoded
     token_ids_sha256: str | None = None  # of a reply's ids, which are then its response in LoadGen's log
@@ -41,6 +42,13 @@ class Finished(Record):
     cut_off: bool = False  # by the limit on tokens
     stages_s: dict[str, float] = {}
     work: Work = Work()
+    # Of a pipeline: each stage's own line, whose issued_s counts from this one's, and how the stages were fed.
+    stages: dict[str, "Finished"] = {}
+    fed: Fed | None = None
+    # Of such a stage: what it was given, how long that waited for it, and the part of the wait that was a swap.
+    sample: Sample | None = None
+    wait_s: float = 0
+    swap_s: float = 0
 
     @property
     def first_output_s(self) -> float | None:
@@ -96,6 +104,8 @@ class Startup(Record):
     warnings: list[str] = []
     accelerators: int | None = None  # in use
     nodes: list[Machine] = []  # every machine, when there are several
+    stages: dict[str, "Startup"] = {}  # of a pipeline
+    held_bytes: int | None = None  # of such a stage: the memory that loading it took
     server: dict[str, str] = {}  # what an endpoint says of itself
 
 

@@ -346,6 +346,12 @@ class Options(ScoringOptions, TrafficOptions, SystemOptions, GenerationOptions):
         "real",
         "random: the model's architecture at full size, with no weights fetched and no quality check.",
     )
+    pipeline: str | None = option(
+        None,
+        "The pipeline's TOML file. `resume` needs it again if it names code of your own.",
+        by_task=True,
+        commands="run resume again",
+    )
     prompts: str | None = option(
         None,
         "A txt, CSV, TSV, JSON or JSON Lines file, or a known set: vbench, coco.",

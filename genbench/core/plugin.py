@@ -78,6 +78,7 @@ class EngineRequest(_Watched):
     width: int | None = None  # the row's own, else that of the settings
     height: int | None = None
     image: "Image.Image | None" = None  # a video's first frame, in RGB at that size
+    video: "np.ndarray | None" = None  # an earlier stage's, for a step: uint8 RGB, with the frames first
     audio: "np.ndarray | None" = None  # the whole clip: mono float32 at 16 kHz
     messages: list[dict[str, Any]] | None = None  # the whole chat in OpenAI's shape, even of a lone prompt
     tools: list[dict[str, Any]] | None = None

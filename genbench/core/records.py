@@ -13,7 +13,16 @@ from pydantic import (
 )
 
 from genbench.core.limits import SERVER_LIMIT, Limits, parse
-from genbench.core.names import BUILT_IN_ENGINES, LOADGEN_SCENARIOS, Dtype, Offload, Scenario
+from genbench.core.names import (
+    BUILT_IN_ENGINES,
+    LOADGEN_SCENARIOS,
+    OUTPUT_NAME,
+    STAGE_NAME,
+    STAGES,
+    Dtype,
+    Offload,
+    Scenario,
+)
 from genbench.core.options import GenerationOptions, ScoringOptions, SystemOptions, TrafficOptions
 
 FORMAT_VERSION = 3
@@ -371,6 +380,7 @@ class SampleTimes(Record):
     searched_qps: float | None = None  # Server's figure, where it was found by search
     same_process: bool = False  # as the timing before it
     stages_s: dict[str, float] = {}
+    stages: dict[str, "SampleTimes"] = {}  # of a pipeline: each stage's own latencies
 
 
 class BaselineRun(Record):
@@ -410,16 +420,38 @@ class Scores(Record):
     baseline: "Scores | None" = None  # the named one, else the shipped one
     origin: BaselineRun | None = None
     tolerances: dict[str, float] = {}
+    stages: dict[str, "Scores"] = {}  # of a pipeline, whose own scores are those of its final outputs
+
+
+class Recorded(Record):
+    """An output of a baseline's stage."""
+
+    file: str = Field(pattern=OUTPUT_NAME)
+    sha256: str
+
+
+class Link(Record):
+    """A stage's place in a pipeline."""
+
+    inputs: dict[str, str]  # by name: the prompt's template, or the stage or column that gives it
+    reference: str | None = None  # the column that holds its right answer
+    after: tuple[str, ...] = ()  # the stages that it reads
+    turns_on: tuple[str, ...] = ()  # the devices on which it takes turns with other stages
+    memory_bytes: int | None = None  # that its model holds on each
+    room_bytes: int = 0  # for all the models there
+    system: dict[str, Any] | None = None  # the user's description of its server
+    recorded: dict[int, Recorded] = {}  # the baseline's outputs, which later stages get in place of its own
 
 
 class Stage(Record):
     """One model of a run, with how it is run and scored."""
 
-    name: str
+    name: str = Field(pattern=f"^{STAGE_NAME}$")
     profile: Profile
     settings: Settings
     scoring: Scoring
     target: dict[str, Bounds] = {}  # empty where the profile's does not apply
+    link: Link | None = None  # in a pipeline
 
 
 class Run(Record):
@@ -428,7 +460,8 @@ class Run(Record):
     format_version: int = FORMAT_VERSION
     created: str
     command: str
-    stages: list[Stage] = Field(min_length=1)  # the last makes the run's outputs
+    stages: list[Stage] = Field(min_length=1)  # one; or a pipeline's, and then the pipeline as a whole
+    pipeline: str | None = None  # its file
     traffic: Traffic
     imported: bool = False  # another tool made the outputs
     random_weights: bool = False  # --weights random: timing alone
@@ -477,6 +510,45 @@ class Run(Record):
         """Return the samples to which a replay gives other sizes, once for each such request."""
         own = {sample.index: sample for sample in self.samples}
         return [own[one.sample].with_inputs(**one.inputs) for one in self.traffic.arrivals if one.inputs]
+
+    @property
+    def links(self) -> list[Stage]:
+        """The stages of a pipeline. Any other run has none."""
+        return self.stages[:-1]
+
+    @property
+    def parts(self) -> list["Run"]:
+        """Each stage of a pipeline as a run of its own, or else the run itself."""
+        return [self.of_stage(stage) for stage in self.links] or [self]
+
+    @property
+    def final(self) -> "Run":
+        """The run as its outputs are scored: for a pipeline, as if it had only its last stage."""
+        return self.replace(stages=self.links[-1:]) if self.links else self
+
+    @property
+    def has_server(self) -> bool:
+        return any(stage.settings.endpoint for stage in self.stages)
+
+    @property
+    def needs_its_file(self) -> bool:
+        """Whether it is a pipeline that runs what a run folder alone may not name."""
+        return any(one.settings.user_engine or one.settings.workflow_sha256 for one in self.links)
+
+    def has_recorded(self, index: int) -> bool:
+        return bool(self.links) and all(one.link and index in one.link.recorded for one in self.links)
+
+    def of_stage(self, stage: Stage) -> "Run":
+        """Return a pipeline's stage as a run of its own, against that stage of the baseline. It keeps the samples."""
+        folder = self.origin and f"{self.origin.folder}/{STAGES}/{stage.name}"
+        return self.replace(
+            stages=[stage],
+            system=stage.link and stage.link.system,
+            baseline=self.baseline and self.baseline.stages.get(stage.name),
+            origin=folder and BaselineRun(folder=folder, facts={}, sample_times=None),
+            assets={},
+            warnings=[],
+        )
 
     def flat_settings(self) -> dict[str, Any]:
         """Return the settings of the model and of the scenario, by name."""

@@ -36,6 +36,7 @@ class Check(Record):
         "memory",
         "repeats",
         "errors",
+        "stage",
     ]
     status: Literal["met", "missed", "undecided"]
     detail: str
@@ -45,6 +46,7 @@ class Check(Record):
     margin: float | None = None  # to the nearest limit, in the score's unit; negative when it is missed
     within_noise: bool = False  # whether the 95% interval holds both outcomes
     against: Literal["named", "shipped"] | None = None  # which baseline
+    stage: str | None = None  # of a pipeline, if the check is of that one alone
     asked: bool = False  # by the user, in a command, a profile or a plan
 
 
@@ -156,6 +158,40 @@ class Baseline(Record):
     scores: dict[str, float] = {}  # the baseline's, on the samples that both scored
 
 
+class StageResult(Record):
+    """One stage of a pipeline."""
+
+    name: str
+    task: str
+    device: str  # or its server's address
+    latency_s: Latency = Latency()  # from when it took a request until its output
+    wait_s: Latency = Latency()  # from when the request was ready for it, with any swap
+    swaps: int = 0
+    swap_s: float = 0  # in all
+    busy_s: float | None = None  # for which it had any request
+    seconds_per_request: float | None = None  # at the fullest load that it was seen under
+    cost_share: float | None = None  # its share of the time of this machine's devices
+    load_s: float | None = None
+    memory_bytes: int | None = None  # that loading it took
+    slowdown: float | None = None  # against that stage of the baseline
+    scores: dict[str, int | float] | None = None
+    checks: list[Check] = []
+
+
+StageInputs = Literal["recorded", "live", "both"]
+
+
+class PipelineResult(Record):
+    first_worse: str | None = None  # the first stage that missed a check on its quality or its speed
+    bottleneck: str | None = None
+    worker_gain: float | None = None  # in throughput, from one more worker there
+    remainder_s: float | None = None  # of the mean latency, in no stage and no queue
+    # What the stages were given for each kind of figure: the baseline's recorded outputs, or their own run's.
+    timed_inputs: StageInputs | None = None
+    stage_scores_inputs: StageInputs | None = None
+    final_scores_inputs: StageInputs | None = None
+
+
 class Finding(Record):
     name: Literal["sound", "speed", "repeats", "scored", "untimed", "run", "first_token", "eos", "length"]
     met: bool
@@ -198,6 +234,8 @@ class Result(Record):
     audits: dict[AuditName, Literal["pass", "fail"]] = {}
     tolerances: dict[str, float] = {}  # the shares of a baseline's scores that were allowed to be lost
     baseline: Baseline | None = None
+    stages: list[StageResult] = []
+    pipeline: PipelineResult | None = None
     looped: list[int] = []  # the samples whose transcripts repeat themselves
     cut_off: list[int] = []  # those that reached the limit on tokens
     unanswered: list[int] = []  # those that failed on every try, and so are not in the scores

@@ -36,6 +36,14 @@ def distribution(values: Sequence[float] | np.ndarray) -> Latency:
     return Latency(**{name: statistic(values, name) for name in ("mean", "p50", "p90", "p95", "p99", "max")})
 
 
+def covered(spans: Iterable[Sequence[float]]) -> float:
+    """Return the time that lies in at least one of these pairs of a start and an end."""
+    total, reached = 0.0, -math.inf
+    for start, end in sorted(spans):
+        total, reached = total + max(0, end - max(start, reached)), max(reached, end)
+    return total
+
+
 def early_stopping(values: Sequence[float], share: float = 0.9) -> float | None:
     """A value that the true percentile is under with 99% confidence; None if there are too few to say."""
     from scipy.special import bdtr

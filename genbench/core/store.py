@@ -20,7 +20,8 @@ from genbench.core.engine_use import EngineUse
 from genbench.core.errors import BrokenOutput, InputError, explain
 from genbench.core.history import Finished, History, Measured
 from genbench.core.masking import masked
-from genbench.core.records import FORMAT_VERSION, BaselineRun, Record, Run, Scores
+from genbench.core.names import LIVE, RECORDED, STAGES, Fed
+from genbench.core.records import FORMAT_VERSION, BaselineRun, Record, Run, Sample, Scores, Stage
 from genbench.core.result import Audit, AuditName
 
 R = TypeVar("R", bound=Record)
@@ -146,7 +147,7 @@ class RunFolder:
         self.finished = Journal(path / "samples.jsonl", Finished)
         self.measurements = Journal(path / "measurements.jsonl", Measured)
         self._parsed: dict[str, tuple[bytes, Any]] = {}  # by name: a file as last read, and its record
-        self.engine_use: Callable[[], EngineUse] | None = None  # asked whenever the history is written
+        self.engine_use: Callable[[], EngineUse | None] | None = None  # asked whenever the history is written
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -216,8 +217,8 @@ class RunFolder:
 
     def amend_history(self, **fields: object) -> None:
         history = self.history().replace(**fields)
-        if self.engine_use:
-            history = history.replace(engine=(history.engine or EngineUse()) | self.engine_use())
+        if use := self.engine_use and self.engine_use():
+            history = history.replace(engine=(history.engine or EngineUse()) | use)
         self.save("history.json", masked(history, False))
 
     def amend_last(self, part: Literal["attempts", "timings"], **fields: object) -> None:
@@ -265,6 +266,38 @@ class RunFolder:
         part.samples = self.samples
         return part
 
+    def stage(self, stage: Stage, run: Run | None = None) -> "RunFolder":
+        """A pipeline's stage, with the samples as it was given them. `run` replaces the folder's own record."""
+        samples = self._as_given(stage, self.with_stages())
+        return RunFolder(
+            self.path / STAGES / stage.name, (run or self.run).of_stage(stage).replace(samples=samples)
+        )
+
+    def final(self, run: Run | None = None) -> "RunFolder":
+        """The folder as its outputs are scored: for a pipeline, with the samples that its last stage was given."""
+        if not (run := run or self.run).links:
+            return self
+        return RunFolder(self.path, run.final.replace(samples=self._as_given(run.links[-1], self.kept())))
+
+    def _as_given(self, stage: Stage, lines: Mapping[int, Finished]) -> list[Sample]:
+        samples, root = [], self.path.absolute()
+        for index, whole in self.samples.items():
+            sample = (index in lines and lines[index].stages[stage.name].sample) or whole
+            media = {
+                name: one.replace(files=tuple(str(root / file) for file in one.files))
+                for name, one in sample.media.items()
+            }
+            recorded = stage.link and stage.link.recorded.get(index)
+            theirs = {RECORDED: str(root / RECORDED / stage.name / recorded.file)} if recorded else {}
+            compared = theirs if "sameness" in stage.scoring.metrics else {}
+            samples.append(sample.replace(media=media, reference=sample.reference | compared))
+        return samples
+
+    def with_stages(self) -> dict[int, Finished]:
+        """The line that describes each sample's files in a pipeline's stages/."""
+        made = (line for line in self.lines() if line.stages and line.fed != "live")
+        return {line.index: line for line in made if all(one.file for one in line.stages.values())}
+
     def lines(self) -> list[Finished]:
         return [line for line in self.finished.records() if line.index in self.samples]
 
@@ -290,12 +323,18 @@ class RunFolder:
         return None
 
 
+def stage_outputs(name: str, fed: Fed | None = None) -> Path:
+    """Return where a stage's outputs lie in a pipeline's run folder."""
+    return Path(LIVE, name) if fed == "live" else Path(STAGES, name, "outputs")
+
+
 def sign(line: Finished) -> str:
     """A digest of all that a timed line adds to the figures."""
     names = ("index", "query", "issued_s", "latency_s", "tokens", "raw_sha256", "problem")
     fields = [getattr(line, name) for name in names]
     fields += filter(None, [line.loop, line.chunks, line.counts, line.produced, line.times_s, line.failed])
     fields += filter(None, [line.late_s])
+    fields += [[name, sign(one), one.wait_s, one.swap_s] for name, one in line.stages.items()]
     return hashlib.sha256(json.dumps(fields).encode()).hexdigest()
 
 

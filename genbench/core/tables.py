@@ -135,6 +135,18 @@ def unused_columns(path: Path, rows: Sequence[Row], used: Collection[str | None]
     return []
 
 
+def now_used(warnings: Iterable[str], used: Collection[str]) -> tuple[str, ...]:
+    """Return the warnings, without these columns in those of `unused_columns`."""
+
+    def amended(warning: str) -> str | None:
+        if not (found := re.search(r"(?<=not using the column\(s\) ).*`", warning)):
+            return warning
+        rest = ", ".join(name for name in found[0].split(", ") if name.strip("`") not in used)
+        return rest and warning.replace(found[0], rest)
+
+    return tuple(filter(None, map(amended, warnings)))
+
+
 @lru_cache(maxsize=1024)  # JSON repeats its keys in every row
 def column_name(header: str) -> str:
     """Return a header in lower case with underscores: "Negative Prompt" is negative_prompt."""

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from genbench.core.history import History, Startup
+from genbench.core.history import Attempt, History, Startup
 from genbench.core.masking import masked
 from genbench.core.records import Run
 from genbench.core.result import Change
@@ -76,6 +76,21 @@ def facts(run: Run, history: History) -> Facts:
         "setting": {name: value for name, value in settings.items() if name not in UNREMARKABLE}
         | {"optimisations": ", ".join(startup.optimisations)},
     }
+    for stage in run.links:
+        own = History(
+            attempts=[Attempt(started="", startup=startup.stages.get(stage.name))], engine=history.engine
+        )
+        theirs = facts(run.of_stage(stage), own)
+        theirs["setting"] = {
+            name: one
+            for name, one in theirs["setting"].items()
+            if name not in type(run.traffic).model_fields | run.traffic.limits
+        }
+        theirs["setting"] |= stage.link.inputs if stage.link else {}
+        for kind in ("model", "setting", *(("hardware", "library") if stage.settings.endpoint else ())):
+            everything[kind] = everything[kind] | {
+                f"{name} of {stage.name}": one for name, one in theirs[kind].items()
+            }
     if used := history.engine:
         everything["imports"] = {f"{name} sha256": one.sha256[:12] for name, one in used.files.items()} | {
             name: version for name, version in used.packages.items() if name not in machine.libraries

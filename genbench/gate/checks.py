@@ -377,6 +377,8 @@ def at_most(name: Literal["latency", "memory"], subject: str, value: float, limi
 
 def quality_is_vouched_for(checks: Sequence[Check]) -> bool:
     """Whether the threshold, one baseline or fidelity is met whole, by metrics that can give a pass."""
+    if any(check.name == "stage" and check.status != "met" for check in checks):
+        return False
     sources = defaultdict(list)
     for check in checks:
         if check.name in ("threshold", "baseline", "fidelity"):

@@ -24,7 +24,7 @@ from genbench.core.result import (
 )
 from genbench.core.store import SIGNATURES, RunFolder
 from genbench.core.telemetry import gpu_summary, gpu_warnings
-from genbench.gate import changes, checks, failures, limits, quality, replay, speed, streams
+from genbench.gate import changes, checks, failures, limits, quality, replay, speed, stages, streams
 from genbench.gate.scores import ScoreTable
 from genbench.tasks import TASKS
 
@@ -67,7 +67,7 @@ def outputs_are_made(folder: RunFolder, history: History) -> bool:
 
 def stops_when_decided(run: Run) -> bool:
     """Say whether the run may pass before it has made every sample: only the user's baseline gates it."""
-    return bool(run.timed and run.baseline and not run.target and not run.shipped_baseline)
+    return bool(run.timed and run.baseline and not run.links and not run.target and not run.shipped_baseline)
 
 
 def is_decided(folder: RunFolder) -> bool:
@@ -90,7 +90,7 @@ def query_latencies(lines: Sequence[Finished]) -> list[float]:
 
 def unlike(line: Finished, expected: Mapping[int, Finished]) -> bool:
     """Say whether the same sample gave another output there."""
-    if line.varied or (other := expected.get(line.index)) is None:
+    if line.varied or line.fed == "recorded" or (other := expected.get(line.index)) is None:
         return False
     if line.decoded_sha256 and other.decoded_sha256:  # a server's files may differ in their metadata alone
         return line.decoded_sha256 != other.decoded_sha256
@@ -127,7 +127,9 @@ def result(folder: RunFolder) -> Result:
     gated, unanswered = failures.scorable(folder), sorted(failures.given_up(folder))
     if scores and not scores.problems:
         # Once the baseline is met, no timing waits on the samples that were left unmade.
-        all_checks += quality.all_checks(gated.replace(timed=[]) if decided else gated, scores, accuracy)
+        all_checks += quality.all_checks(
+            gated.replace(timed=[]) if decided else gated.final, scores, accuracy
+        )
         named = [check for check in all_checks if check.against == "named"]
         if {check.status for check in named} == {"met"} and not checks.quality_is_vouched_for(all_checks):
             all_checks.append(Check(name="baseline", status="undecided", detail=NO_CONTENT, against="named"))
@@ -140,6 +142,11 @@ def result(folder: RunFolder) -> Result:
     )
     complete = bool(judged or decided) and outputs_are_made(folder, history)
     all_checks = limits.with_asked(all_checks, run, scores, complete)
+    # After that of the outputs, so that the first stage that got worse is the first reason.
+    all_checks[1:1] = stages.quality_checks(gated, scores) if scores else ()
+    of_stages = stages.results(
+        gated, timed, timed_startup(history)[0], scores, _comparable_times(folder, scores)
+    )
     verdict = checks.verdict(all_checks, complete)
     rules = quality.context(run, scores.tolerances if scores else {})
     compared = [check.score for check in all_checks if check.name == "baseline" and check.score]
@@ -184,6 +191,8 @@ def result(folder: RunFolder) -> Result:
         audits={test: "pass" if audit.passed else "fail" for test, audit in audits.items()},
         tolerances={name: share for name in compared if (share := rules.tolerance(name)) is not None},
         baseline=baseline,
+        stages=of_stages,
+        pipeline=stages.whole(run, timed, of_stages, all_checks) if run.links else None,
         looped=looped,
         cut_off=cut_off,
         unanswered=unanswered,
@@ -396,6 +405,7 @@ def _outputs_check(folder: RunFolder, timed: Sequence[Finished], scores: Scores 
 def _speed_checks(folder: RunFolder, scores: Scores | None) -> Iterator[Check]:
     run = folder.run
     if run.gate.max_slowdown is not None and (both := _comparable_times(folder, scores)):
+        yield from stages.speed_checks(both, run.gate.max_slowdown)
         yield speed.check(*both, run.gate.max_slowdown)
     if run.traffic.rules == "mlperf":
         numbers = range(len(folder.history().timings))

@@ -15,7 +15,11 @@ WORST_SHOWN = 5
 
 def context(run: Run, tolerances: Mapping[str, float]) -> checks.Context:
     clusters = {sample.index: sample.repeat_of for sample in run.samples if sample.repeat_of is not None}
-    users_model = not (run.target or run.fidelity or run.shipped_baseline)
+    run = run.final
+    stage, settings = run.stages[0], run.settings
+    # A pipeline gives genbench's own random-weight model other inputs than its shipped baseline's.
+    is_mini = stage.link and not (settings.model or settings.user_engine or settings.endpoint)
+    users_model = not (run.target or run.fidelity or run.shipped_baseline or is_mini)
     random_scoring = users_model and run.scoring.judges != "mlperf"
     return checks.Context(run.inputs.size, run.timed, clusters, tolerances, users_model, random_scoring)
 

@@ -125,6 +125,27 @@ def sample_times(run: Run, timed: Sequence[Finished], figures: Performance) -> S
         together=together.get(scenario, run.traffic.concurrency or 1),
         searched_qps=None if run.traffic.target_qps else figures.target_qps,
         stages_s=figures.stages_s or {},
+        stages={name: _of_stage(timed, name) for name in (timed[0].stages if timed else ())},
+    )
+
+
+def stage_spans(timed: Sequence[Finished], name: str) -> np.ndarray:
+    """Return when a pipeline's stage began and ended each request."""
+    starts = np.array([(line.issued_s or 0) + (line.stages[name].issued_s or 0) for line in timed])
+    return np.stack([starts, starts + [line.stages[name].latency_s for line in timed]], 1)
+
+
+def _of_stage(timed: Sequence[Finished], name: str) -> SampleTimes:
+    """Return a stage's own latencies, which hold no waiting whatever the scenario."""
+    timed = [line for line in timed if line.stages]
+    return SampleTimes(
+        scenario="single-stream",
+        load={},
+        indices=[line.index for line in timed],
+        seconds=[line.stages[name].latency_s or 0 for line in timed],
+        work=[1] * len(timed),
+        together=1,
+        stages_s={"busy": stats.covered(stage_spans(timed, name).tolist()) / len(timed)},
     )
 
 

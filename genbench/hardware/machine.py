@@ -297,6 +297,11 @@ def peak_device_bytes(device: "str | torch.device") -> int | None:
     return api.max_memory_allocated(device) if (api := _gpu_api(device)) else None
 
 
+def held_bytes(device: "str | torch.device") -> int:
+    """Return the memory that this process holds now: on the device if it has its own, else on the host."""
+    return api.memory_allocated(device) if (api := _gpu_api(device)) else psutil.Process().memory_info().rss
+
+
 def peak_host_bytes() -> int:
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset

@@ -116,6 +116,7 @@ METRICS = {
     "first_frame": Metric(
         "First frame", "genbench.metrics.similarity", tolerance=0.02, sufficient=False, seeded=True
     ),
+    "sameness": Metric("Sameness", "genbench.metrics.sameness", "%", tolerance=0.03),
     ALL_STATISTICS: _PICTURES,
     **{name: replace(_PICTURES, label=one.label, statistic=one) for name, one in STATISTICS.items()},
     # These have no checker: they say how far each output is from the baseline's.

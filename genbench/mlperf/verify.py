@@ -19,6 +19,7 @@ from genbench.core import loadgen_log, migrations, progress
 from genbench.core.assets import digest
 from genbench.core.errors import BrokenOutput, GenbenchError, InputError
 from genbench.core.history import Finished
+from genbench.core.names import RECORDED, STAGES
 from genbench.core.records import FORMAT_VERSION, Record, Scores
 from genbench.core.result import STANDING, Result
 from genbench.core.store import SIGNATURES, RunFolder, outputs_digest, read_record, sign
@@ -27,6 +28,7 @@ from genbench.gate import derive, failures
 from genbench.metrics.measurements import Measurements
 from genbench.mlperf import findings
 from genbench.tasks.base import Task, content_digest
+from genbench.tasks.step import SUFFIXES as STEP_SUFFIXES
 
 Difference = tuple[str, Any, Any]  # a field's name, its value in result.json, and the one that it should have
 
@@ -115,7 +117,7 @@ def _settings(folder: RunFolder) -> Iterator[str]:
 
 
 def _outputs(folder: RunFolder, decode: bool = True) -> Iterator[str]:
-    kept, task = folder.kept(), tasks.create(folder.run.settings)
+    kept, task = folder.kept(), tasks.create(folder.run.final.settings)
     owners = {line.sha256: index for index, line in kept.items()}
     with progress.task("Hashing the outputs", len(kept), shown=len(kept) > 500) as advance:
         for index, line in kept.items():
@@ -135,7 +137,11 @@ def _outputs(folder: RunFolder, decode: bool = True) -> Iterator[str]:
     known = {line.file for line in kept.values()}
     if not derive.outputs_are_made(folder, folder.history()):
         # A kill may have come between writing an output and noting it.
-        known |= {f"{index:05}{task.suffix}" for index in folder.samples}
+        known |= {
+            f"{index:05}{suffix}"
+            for index in folder.samples
+            for suffix in [task.suffix] * bool(task.suffix) or STEP_SUFFIXES
+        }
     for path in sorted(folder.outputs.glob("[!.]*")):
         if path.name not in known:
             yield f"outputs/{path.name} is not one of the run's outputs."
@@ -248,7 +254,7 @@ def _scores(folder: RunFolder) -> Iterator[str]:
         and not scores.early
     ):
         yield "scores.json covers other samples than the run set out to score."
-    mismatches = list(_per_sample(folder, scores)) if scores.per_sample and current else []
+    mismatches = list(_per_sample(folder.final(), scores)) if scores.per_sample and current else []
     yield from mismatches or ["scores.json is not as genbench wrote it."] * folder.scores_were_edited()
 
 
@@ -276,6 +282,26 @@ def _per_sample(folder: RunFolder, scores: Scores) -> Iterator[str]:
                     stated[index], sample_scores[index], rtol=1e-9
                 ):
                     yield f"The {name} of sample {index} in scores.json is not that in measurements.jsonl."
+
+
+def _stages(folder: RunFolder) -> Iterator[str]:
+    """Check the files of a pipeline's stages against its journal, and each stage that is scored as a run of its own."""
+    lines, scores = folder.with_stages(), folder.scores()
+    for stage in folder.run.links:
+        part, lead = folder.stage(stage), f"{STAGES}/{stage.name}"
+        damaged = (part.damage(line.stages[stage.name]) for line in lines.values())
+        yield from (f"{lead}/{damage}." for damage in damaged if damage)
+        for recorded in stage.link.recorded.values() if stage.link and folder.lines() else ():
+            file = Path(RECORDED, stage.name, recorded.file)
+            if not (folder.path / file).is_file() or digest(folder.path / file) != recorded.sha256:
+                yield f"{file.as_posix()} is not the output that the baseline recorded."
+        if scores:
+            yield from (f"In {lead}: {mismatch}" for mismatch in verify(part.path).mismatches)
+            if (
+                not (own := RunFolder(part.path).scores())
+                or own.per_sample != scores.stages[stage.name].per_sample
+            ):
+                yield f"scores.json does not have the scores of {lead}."
 
 
 def _audits(folder: RunFolder) -> Iterator[str]:
@@ -373,6 +399,7 @@ CHECKS: dict[str, tuple[Callable[[RunFolder], Iterator[str]], str]] = {
     "timings": (_timings, f"loadgen/performance/{SIGNATURES}"),
     "responses": (_responses, "loadgen/accuracy"),
     "scores": (_scores, "scores.json"),
+    "stages": (_stages, STAGES),
     "audits": (_audits, "audit"),
     "result": (_result, "result.json"),
 }

@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 import numpy as np
 
 from genbench import tasks
+from genbench.core.engine_use import EngineUse
 from genbench.core.errors import InputError
 from genbench.core.history import Work
-from genbench.core.names import Offload
+from genbench.core.names import Fed, Offload
 from genbench.core.records import AssetRecord, Profile, Sample, Settings
 from genbench.hardware import machine
 from genbench.models import architectures, files, listing
@@ -74,6 +75,10 @@ class Output:
     ] = ()  # of a text that was counted afterwards: the characters up to each token's end
     skipped_s: float = 0  # its share of the time of the passes that an abridged warm-up left out
     failed: bool = False  # the problem is an error or a timeout, which a limit on the error rate may allow
+    stages: "dict[str, StageOutput]" = field(
+        default_factory=dict
+    )  # of a pipeline, whose data is the last one's
+    fed: Fed | None = None
     pending: "Callable[[], Output] | None" = None  # converts a user's output, once the clock has stopped
 
     def resolved(self) -> "Output":
@@ -82,12 +87,29 @@ class Output:
     def raw(self) -> np.ndarray:
         return raw_bytes(self.data)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(one.output.nbytes for one in self.stages.values()) or self.raw().size
+
     def in_tokens(self, chunks: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
         """Return chunks of characters with the number of tokens that each completes, if `token_ends` tells it."""
         if not self.token_ends:
             return list(chunks)
         totals = [bisect_right(self.token_ends, total) for total in accumulate(size for _, size in chunks)]
         return [(at_s, b - a) for (at_s, _), (a, b) in zip(chunks, pairwise([0, *totals]), strict=True)]
+
+
+@dataclass(frozen=True)
+class StageOutput:
+    """What one stage of a pipeline did with a request. Its fields are those of a line of the journal."""
+
+    sample: Sample
+    output: Output
+    issued_s: float
+    latency_s: float
+    wait_s: float
+    swap_s: float
+    chunks: Sequence[tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -236,6 +258,19 @@ class Family(ABC):
     def request(self, sample: Sample) -> Request:
         """Bring a sample into memory. This is not timed."""
         return Request(sample.for_engine(), **self.task.load(sample))
+
+    def request_from(self, sample: Sample, decoded: Mapping[str, np.ndarray]) -> Request:
+        """Return the request of a sample whose media are in memory, as an earlier stage of a pipeline made them."""
+        return Request(sample.for_engine(), **self.task.fit(sample, decoded))
+
+    @contextmanager
+    def live(self) -> Iterator[None]:
+        """Inside this, a pipeline's stages read each other's outputs, and not those that a baseline recorded."""
+        yield
+
+    def use(self) -> EngineUse | None:
+        """Return what the user's code has read and imported so far, if the family runs any."""
+        return None
 
     @abstractmethod
     def load(self, placement: Placement) -> Engine: ...

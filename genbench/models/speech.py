@@ -1,7 +1,7 @@
 """What the speech families share: a clip is cut into windows, and its transcript is joined from theirs."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -35,8 +35,11 @@ class Transcript(NamedTuple):
 
 class SpeechFamily(Family):
     def request(self, sample: Sample) -> Request:
-        """Read the clip as 16-bit samples, which is what MLPerf's files hold and halves the memory of a large set."""
-        wave = (audio.read_clip(sample) * PCM_SCALE).round().clip(-PCM_SCALE, PCM_SCALE - 1)
+        return self.request_from(sample, {"audio": audio.read_clip(sample)})
+
+    def request_from(self, sample: Sample, decoded: Mapping[str, np.ndarray]) -> Request:
+        """Hold the clip as 16-bit samples, which is what MLPerf's files hold and halves the memory of a large set."""
+        wave = (decoded["audio"] * PCM_SCALE).round().clip(-PCM_SCALE, PCM_SCALE - 1)
         return Request(sample.for_engine(), windows(wave.astype(np.int16)))
 
 

@@ -208,6 +208,7 @@ class UserEngine:
         inputs = self.task.parameters(request.sample, self.family.settings.seed)
         return EngineRequest(
             index=request.sample.index,
+            video=request.video,
             audio=request.audio[0] if request.audio else None,
             image=None if request.image is None else Image.fromarray(request.image),
             **{name: value for name, value in inputs.items() if name in EngineRequest.__dataclass_fields__},

@@ -26,9 +26,12 @@ def _lines(run: Run, path: Path) -> Iterator[tuple[str, object]]:
     official = traffic.rules == "mlperf" and timed
     timing = f"{len(timed)} timed in {traffic.scenario}" if timed else "none timed"
     timing = f"600 s or more of {traffic.scenario}" if official else timing
-    yield "Model", equipment.model_name(run)
-    yield "Profile", ": ".join(filter(None, [run.profile.name, equipment.generation(run.settings)]))
-    yield "System", _system(run)
+    for part in run.parts if run.links else ():
+        yield "Stage", f"{part.stages[0].name}: {equipment.stage_model(part)}, on {_system(part)}"
+    if not run.links:
+        yield "Model", equipment.model_name(run)
+        yield "Profile", ": ".join(filter(None, [run.profile.name, equipment.generation(run.settings)]))
+        yield "System", _system(run)
     yield "Samples", f"{timing}, {len(scored)} scored, from {run.inputs.name}"
     if traffic.limits:
         yield "Limits", limits.in_words(traffic.limits)

@@ -195,7 +195,7 @@ class Line:
     pairs: Sequence[tuple[float, float]]
     label: str = ""  # in the legend
     colour: int = 0  # one of five
-    style: Literal["solid", "dashed", "dots"] = "solid"
+    style: Literal["solid", "dashed", "dots", "bar"] = "solid"
 
 
 @dataclass(frozen=True)
@@ -203,10 +203,11 @@ class Axis:
     """With `auto`, the scale is logarithmic if the values span more than a factor of 30, and else fits them.
 
     `zero` starts at 0, and `zero-or-log` does so unless `auto` would be logarithmic. `date` takes Unix times.
+    `count` has rows numbered from the top.
     """
 
     label: str
-    scale: Literal["auto", "zero", "zero-or-log", "date"] = "auto"
+    scale: Literal["auto", "zero", "zero-or-log", "date", "count"] = "auto"
     marks: Sequence[tuple[str, float]] = ()  # dashed lines across the chart, each with its label
 
 

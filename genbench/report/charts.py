@@ -75,11 +75,14 @@ def _draw(chart: blocks.Chart, axes: "Axes") -> None:
     per_x = DAY_S if chart.x.scale == "date" else 1  # matplotlib counts days
     for line in filter(lambda line: line.pairs, chart.lines):
         xs, ys = zip(*thinned(line.pairs), strict=True)
-        pattern = {"solid": "-", "dashed": "--", "dots": "."}[line.style]
-        colour = LINE_COLOURS[line.colour % len(LINE_COLOURS)]
-        axes.plot(
-            [x / per_x for x in xs], ys, pattern, color=colour, linewidth=2, markersize=7, clip_on=False
+        pattern = {"solid": "-", "dashed": "--", "dots": ".", "bar": "-"}[line.style]
+        width: dict[str, Any] = (
+            {"linewidth": 11, "solid_capstyle": "butt", "zorder": 3}
+            if line.style == "bar"
+            else {"linewidth": 2}
         )
+        colour = LINE_COLOURS[line.colour % len(LINE_COLOURS)]
+        axes.plot([x / per_x for x in xs], ys, pattern, color=colour, markersize=7, clip_on=False, **width)
     for number, point in enumerate(chart.points):
         x, colour = point.x / per_x, TONES.get(point.tone, LINE_COLOURS[0])
         for ends in (point.x_span and (point.x_span, [point.y] * 2), point.y_span and ([x, x], point.y_span)):
@@ -135,7 +138,11 @@ def _scale(axes: "Axes", side: str, axis: blocks.Axis, counts: bool = False) -> 
     if axis.scale == "date":
         ruler.axis_date()
         return
-    if is_log:
+    if axis.scale == "count":
+        axes.set(
+            **{f"{side}lim": (high + 0.7, low - 0.7), f"{side}ticks": range(round(low), round(high) + 1)}
+        )
+    elif is_log:
         axes.set(**{f"{side}scale": "log"})
         ruler.set_major_locator(ticker.LogLocator(subs=(1, 3) if high < MAX_THREES_RATIO * low else (1,)))
         ruler.set_minor_locator(ticker.NullLocator())

@@ -25,6 +25,11 @@ def model_name(run: Run) -> str:
     return settings.model_name
 
 
+def stage_model(run: Run) -> str:
+    """Return what makes a stage's outputs, in a few words."""
+    return engine_name(run.settings) if run.settings.user_engine else model_name(run)
+
+
 def engine_name(settings: Settings) -> str:
     """Return the engine's name, in which a user's file stands without its folders."""
     cache = f", step cache {settings.step_cache:g}" if settings.step_cache else ""

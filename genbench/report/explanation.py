@@ -1,6 +1,8 @@
 """A run's verdict in words, and the view of a run that each section of its report is made from."""
 
+from collections.abc import Container
 from functools import cached_property
+from pathlib import Path
 
 from genbench import metrics, tasks
 from genbench.core import limits
@@ -14,8 +16,9 @@ from genbench.report.blocks import Span, Tone, Verdict
 from genbench.report.numbers import figure, named_score, score, seconds
 from genbench.report.pages import kind_of
 from genbench.tasks import TASKS
+from genbench.tasks.base import Task
 
-QUALITY_CHECKS = ("threshold", "baseline", "fidelity", "alignment")
+QUALITY_CHECKS = ("threshold", "baseline", "fidelity", "alignment", "stage")
 TONES: dict[str, Tone] = {"met": "pass", "missed": "fail", "undecided": "ungated"}
 
 
@@ -25,8 +28,17 @@ class RunView:
     def __init__(self, folder: RunFolder, result: Result) -> None:
         self.folder, self.run, self.result = folder, folder.run, result
         self.task = tasks.create(folder.run.settings)
-        self.kind = kind_of(f"output{self.task.suffix}")  # of its outputs, such as video or text
+        first = None if self.task.suffix else next(iter(folder.kept().values()), None)  # a step's may be any
+        self.suffix = Path(first.file).suffix if first and first.file else self.task.suffix
+        self.kind = kind_of(f"output{self.suffix}")  # of its outputs, such as video or text
         self.attached: set[str] = set()  # the names of the files in report/ that the page shows
+
+    @cached_property
+    def final(self) -> "RunView":
+        """The view of its outputs, which for a pipeline are its last stage's."""
+        view = RunView(self.folder.final(), self.result) if self.run.links else self
+        view.attached = self.attached
+        return view
 
     @cached_property
     def history(self) -> History:
@@ -54,6 +66,14 @@ class RunView:
         return self.task.label(self.folder.samples[index])
 
 
+def headline_scores(task: Task | type[Task], scores: Container[str]) -> list[str]:
+    """Return the main scores or their stand-ins, then those of other checkers. Their parts are left out."""
+    covered = {metrics.find(name).module for name in task.main_scores}
+    others = [name for name, metric in metrics.METRICS.items() if metric.module not in covered]
+    stand_ins = [name for name, metric in metrics.METRICS.items() if metric.stands_in_for in task.main_scores]
+    return [name for name in (*task.main_scores, *stand_ins, *others) if name in scores]
+
+
 def quality_passed(result: Result) -> bool:
     in_doubt = any((check.name, check.status) == ("outputs", "undecided") for check in result.checks)
     return gate.quality_is_vouched_for(result.checks) and not in_doubt
@@ -67,7 +87,11 @@ def heading(result: Result) -> str:
         return "speed undecided"
     was_checked = any(
         check.name in ("threshold", "baseline")
-        or (check.status == "undecided" and check.name in (*QUALITY_CHECKS, "outputs"))
+        or (
+            check.status == "undecided"
+            and check.asked >= bool(check.stage)
+            and check.name in (*QUALITY_CHECKS, "outputs")
+        )
         for check in result.checks
     )
     return "undecided" if was_checked else "not checked"
@@ -108,6 +132,10 @@ def _is_main(name: str, main_scores: tuple[str, ...]) -> bool:
 
 def _figure_of(check: Check, result: Result) -> str | None:
     scores, baseline, setup = result.accuracy.scores or {}, result.baseline, result.setup
+    if check.stage and (check.status == "missed" or check.asked):
+        own = next(one for one in result.stages if one.name == check.stage)
+        fault = f"takes {time_taken(own.slowdown or 0)}" if check.name == "speed" else "is undecided"
+        return f"Stage {check.stage} {'fails its gate' if (check.name, check.status) == ('stage', 'missed') else fault}"
     if check.name == "speed" and baseline and baseline.slowdown is not None:
         return f"{time_taken(baseline.slowdown)} than the baseline"
     if check.score in scores and (check.status == "missed" or check.against == "named"):
@@ -150,4 +178,6 @@ def check_name(check: Check) -> str:
     if check.name == "latency" and check.limit not in (None, limits.SERVER_LIMIT):
         return f"Limit {check.limit}"
     kind = f"shipped {check.name}" if check.against == "shipped" else check.name
+    if check.stage:
+        return f"Stage {check.stage}: {'quality' if check.name == 'stage' else kind}"
     return f"{metrics.find(check.score).label}: {kind}" if check.score else kind.capitalize()

@@ -81,8 +81,8 @@ def worst_first(view: RunView) -> Iterator[Block]:
         number = Span(f"Sample {index}", link=f"outputs/{line.file}" if line.file else "")
         own = [*_own_scores(scores, index), *_own_scores(scores, index, moved=True)]
         details = [*output.details, (number, "".join(f" · {one}" for one in own))]
-        files = [*output.files, *_recording(view, index, marks.get(index))]
-        outputs.append(replace(output, title=_cut(view.label(index)), files=files, details=details))
+        files = [*output.files, *recording(view, index, marks.get(index))]
+        outputs.append(replace(output, title=cut(view.label(index)), files=files, details=details))
     count = f"{'All' if len(shown) == len(lines) else f'{len(shown)} of'} {len(lines):,}"
     yield Heading("Outputs")
     yield Sentence((count, ", worst first." if scores else ".", *(KEY if marks else ())), "soft")
@@ -118,11 +118,11 @@ def beside_the_baseline(view: RunView) -> Iterator[Block]:
             for side, output, scores in sides
         ]
         title = (
-            Span(_cut(view.label(index)), style="bold"),
+            Span(cut(view.label(index)), style="bold"),
             Span(f"\u2003{lost.change(index)}" if lost.indices else "", "fail", "bold"),
             Span("\u2003" + " · ".join(_own_scores(lost.ours, index, moved=True)), "soft"),
         )
-        yield Gallery(outputs, title, _recording(view, index, marks.get(index)))
+        yield Gallery(outputs, title, recording(view, index, marks.get(index)))
 
 
 def _latest(view: RunView) -> dict[int, Finished]:
@@ -150,9 +150,9 @@ def _output(view: RunView, line: Finished, marks: Words | None) -> Output:
         shown = _played(view, f"outputs/{line.file}", str(line.sha256)[:DIGEST_CHARACTERS])
         return replace(shown, text=_marked(marks or ()), details=_said(faults))
     right = not marks and view.folder.samples[line.index].reference.get("text")
-    details = [*_said(faults), *([f"Right answer: {_cut(right)}"] if right else [])]
+    details = [*_said(faults), *([f"Right answer: {cut(right)}"] if right else [])]
     try:
-        return Output(text=_marked(marks or [("same", _cut(view.task.read(path)))]), details=details)
+        return Output(text=_marked(marks or [("same", cut(view.task.read(path)))]), details=details)
     except BrokenOutput as broken:
         return Output(details=_said(faults or [str(broken)]))
 
@@ -163,13 +163,13 @@ def _their_output(
     def copy(target: Path) -> None:
         path = source.path(index)
         if view.kind == "text":
-            target.write_text(json.dumps(marks or [("same", _cut(view.task.read(path)))]), "ascii")
+            target.write_text(json.dumps(marks or [("same", cut(view.task.read(path)))]), "ascii")
         else:
             embedded.copy(path, target)
 
     if view.kind == "text" and not marks and index in theirs.texts:
-        return Output(text=_cut(theirs.texts[index]))
-    suffix = ".json" if view.kind == "text" else view.task.suffix
+        return Output(text=cut(theirs.texts[index]))
+    suffix = ".json" if view.kind == "text" else view.suffix
     content = f"{theirs.outputs[:DIGEST_CHARACTERS]}-{index:05}"
     if not (link := attach(view, f"baseline-{content}{suffix}", copy)):
         return Output(details=_said(["is no longer in the baseline's folder"]))
@@ -186,7 +186,7 @@ def _played(view: RunView, link: str, content: str) -> Output:
     )
 
 
-def _recording(view: RunView, index: int, marks: Words | None) -> list[str]:
+def recording(view: RunView, index: int, marks: Words | None = None) -> list[str]:
     """A sample's recording is offered only where there is a reason to listen: its output is not known to be right."""
     sample = view.folder.samples[index]
     is_right = marks and all(kind == "same" for kind, _ in marks) and len(marks) <= MAX_TRANSCRIPT
@@ -223,7 +223,7 @@ def _own_scores(scores: Scores | None, index: int, moved: bool = False) -> list[
     ]
 
 
-def _cut(text: str) -> str:
+def cut(text: str) -> str:
     return text if len(text) <= MAX_TEXT else f"{text[:MAX_TEXT]}\u2026"
 
 
@@ -248,7 +248,7 @@ def _aligned(measurement: Measurement, scores: Scores) -> Words:
     said, heard = measurement["reference"].split(), measurement["hypothesis"].split()
     if scores.judges.get("language") == "en":
         said, heard = forgive_compounds(said, heard)
-    cut = max(len(said), len(heard)) > MAX_TRANSCRIPT
+    is_cut = max(len(said), len(heard)) > MAX_TRANSCRIPT
     # Aligning hours of speech would be slow; twice what is shown keeps the cut's false errors out of sight.
     said, heard = said[: 2 * MAX_TRANSCRIPT], heard[: 2 * MAX_TRANSCRIPT]
     words: list[tuple[str, str]] = []
@@ -259,7 +259,7 @@ def _aligned(measurement: Measurement, scores: Scores) -> Words:
             ("same" if equal else "wrong", word[:40]) for word in heard[first.dest_start : last.dest_end]
         ]
         words += [("missed", word[:40]) for word in said[first.src_start : last.src_end] if not equal]
-    return [*words[:MAX_TRANSCRIPT], ("same", "\u2026")] if cut else words
+    return [*words[:MAX_TRANSCRIPT], ("same", "\u2026")] if is_cut else words
 
 
 def attach(view: RunView, name: str, write: Callable[[Path], object]) -> str:

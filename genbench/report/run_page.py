@@ -1,7 +1,7 @@
 """A run's report.html, and those of its sections that the terminal and a Markdown summary show too."""
 
 import shlex
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from genbench import metrics
 from genbench.core.result import Check, Result
@@ -13,6 +13,7 @@ from genbench.report import (
     gallery,
     numbers,
     pages,
+    pipeline,
     speed,
     statistics,
     streams,
@@ -36,9 +37,8 @@ from genbench.report.blocks import (
     Tiles,
     on_page,
 )
-from genbench.report.explanation import RunView, badge
+from genbench.report.explanation import RunView, badge, headline_scores
 from genbench.report.numbers import SCENARIOS, score, seconds
-from genbench.tasks.base import Task
 
 MAX_UNFOLDED = 10
 
@@ -54,7 +54,10 @@ def write(folder: RunFolder, result: Result) -> None:
 
 
 def report(view: RunView, form: Form) -> list[Block]:
-    return [block for section, forms in SECTIONS.items() if form in forms for block in section(view)]
+    shown = [section for section, forms in SECTIONS.items() if form in forms]
+    return [
+        block for section in shown for block in section(view.final if section in OF_THE_OUTPUTS else view)
+    ]
 
 
 def _title(view: RunView) -> Iterator[Block]:
@@ -70,6 +73,8 @@ def _subject(view: RunView) -> str:
     """Name the model, its precision, the engine and the inputs."""
     if (run := view.run).imported:
         return f"another tool's outputs for {run.inputs.name}"
+    if run.links:
+        return f"{run.settings.model} on {run.inputs.name}"
     known = equipment.describe(run, view.startup, view.result)
     precision = f" in {known['precision']}" if known.get("precision") else ""
     engine = "an endpoint" if run.settings.endpoint else f"the {known['engine']} engine"
@@ -94,21 +99,13 @@ def _verdict(view: RunView) -> Iterator[Block]:
         )
 
 
-def headline_scores(task: Task | type[Task], scores: Container[str]) -> list[str]:
-    """Return the main scores or their stand-ins, then those of other checkers. Their parts are left out."""
-    covered = {metrics.find(name).module for name in task.main_scores}
-    others = [name for name, metric in metrics.METRICS.items() if metric.module not in covered]
-    stand_ins = [name for name, metric in metrics.METRICS.items() if metric.stands_in_for in task.main_scores]
-    return [name for name in (*task.main_scores, *stand_ins, *others) if name in scores]
-
-
 def _figures(view: RunView) -> Iterator[Block]:
     accuracy, tiles = view.result.accuracy, [*speed.tiles(view), *streams.tiles(view)]
     scores, detail = (
         accuracy.scores or {},
         accuracy.note or f"on {numbers.count(accuracy.samples or 0, view.task.unit)}",
     )
-    names = [name for name in headline_scores(view.task, scores) if metrics.find(name).module]
+    names = [name for name in headline_scores(view.final.task, scores) if metrics.find(name).module]
     scored = [Tile(metrics.find(name).label, score(name, scores[name]), detail) for name in names]
     yield on_page(*[Heading("This run")] * bool(view.result.baseline), Tiles([*tiles, *scored]))
     yield Group([Facts([("Model", _subject(view))]), Tiles(tiles)], ("terminal", "markdown"))
@@ -169,7 +166,7 @@ def _scores(view: RunView) -> Iterator[Block]:
     for name, metric in metrics.METRICS.items():
         if name in scores and metric.counts:
             title += ": " + " in ".join(f"{scores[count]:,} {count}" for count in metric.counts)
-    yield Heading(title, 3)
+    yield Heading(f"Final outputs: s{title[1:]}" if view.run.links else title, 3)
     yield Sentence(accuracy.note or "", "ungated")
     figures = (Column(name, "number") for name in ("This run", "Baseline", "95% interval"))
     yield Table([Column("Score"), *figures, Column("Checks"), Column("Margin", page_only=True)], rows)
@@ -196,7 +193,7 @@ def _machine(view: RunView) -> Iterator[Block]:
         "Server": ", ".join(f"{key} {value}" for key, value in view.startup.server.items()),
         "Software": known.get("software"),
         "Operating system": is_local and run.machine.os,
-        "Engine": is_local and f"{known['engine']}, {settings.device}, {shape}",
+        "Engine": is_local and not run.links and f"{known['engine']}, {settings.device}, {shape}",
         "Settings": equipment.generation(settings, result),
         "Inputs": f"{run.inputs.name}, {run.inputs.size:,} samples",
         "Network passes": ", ".join(f"{name} {count}" for name, count in (result.work.passes or {}).items()),
@@ -238,6 +235,7 @@ def _next_steps(view: RunView) -> Iterator[Block]:
     name = shlex.quote(str(path))
     engine = f" --engine {shlex.quote(run.settings.engine)}" if run.settings.user_engine else ""
     engine += " --workflow FILE" if run.settings.workflow_sha256 else ""
+    engine += f" --pipeline {shlex.quote(str(run.pipeline))}" if run.needs_its_file else ""
     yield Command("Run folder", str(path))
     if result.baseline:
         yield Command("Side by side with the baseline", str(path / "report.html"))
@@ -260,6 +258,8 @@ SECTIONS: dict[Callable[[RunView], Iterable[Block]], tuple[Form, ...]] = {
     gallery.beside_the_baseline: ("page",),
     baseline.movement: ("page",),
     _figures: EVERYWHERE,
+    pipeline.stages: EVERYWHERE,
+    pipeline.timeline: ("page",),
     speed.time_line: ("page",),
     streams.turns: EVERYWHERE,
     speed.own_stages: EVERYWHERE,
@@ -268,9 +268,14 @@ SECTIONS: dict[Callable[[RunView], Iterable[Block]], tuple[Form, ...]] = {
     _scores: EVERYWHERE,
     statistics.summary: EVERYWHERE,
     _faulty: ("page",),
+    pipeline.followed: ("page",),
     gallery.worst_first: ("page",),
     _machine: ("page",),
     _setup: ("terminal", "page"),
     _mlperf: ("terminal", "page"),
     _next_steps: ("terminal",),
 }
+OF_THE_OUTPUTS = (
+    *(statistics.worst_pairs, statistics.summary, baseline.movement),
+    *(gallery.beside_the_baseline, gallery.worst_first),
+)

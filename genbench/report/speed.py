@@ -87,7 +87,7 @@ def tiles(view: RunView) -> Iterator[Tile]:
 
 def stages(result: Result, unit: str) -> Iterator[Block]:
     """Yield each stage's time for one sample, beside the baseline's if it has any. The largest change is first."""
-    if not (ours := result.performance.stages_s):
+    if result.stages or not (ours := result.performance.stages_s):  # a pipeline has a table of its own
         return
     theirs = (result.baseline and result.baseline.stages_s) or {}
     rows, lines = [], []

@@ -13,7 +13,6 @@ from genbench.core.store import RunFolder, content_sha256
 from genbench.gate import derive
 from genbench.hardware import machine
 from genbench.models.base import Family
-from genbench.models.user import UserModel
 from genbench.run.plan import now
 
 log = logging.getLogger(__name__)
@@ -51,7 +50,7 @@ def attempt(folder: RunFolder, work: Callable[[], None], shield: Callable[[], No
 @contextmanager
 def noting_use(folder: RunFolder, family: Family) -> Iterator[None]:
     """Have the history say what a user's engine has read and imported, each time that it is written."""
-    if not isinstance(family, UserModel):
+    if not family.use():
         yield
         return
     folder.engine_use = family.use

@@ -210,7 +210,7 @@ def _cold_start(driver: Driver) -> ColdStart | None:
 def _smaller(folder: RunFolder, family: Family) -> Settings | None:
     """Return the next plan to try. Once a run has an output or a timing, another plan would make it two experiments."""
     run, settings = folder.run, folder.run.settings
-    if settings.endpoint or settings.user_engine or folder.lines() or folder.history().timings:
+    if run.links or settings.endpoint or settings.user_engine or folder.lines() or folder.history().timings:
         return None
     processes = machine.check_processes(settings.device, settings.workers * settings.ranks)
     needs = memory.needs_of(family, run.profile)

@@ -182,7 +182,7 @@ class Exchange(ABC):
             raise self.failure
         self.sink.check()
         if self.open and time.perf_counter() - self.last_sign > self.timeout_s:
-            raise stuck(self.timeout_s)
+            raise stuck(self.system, self.timeout_s)
 
     def abort(self, error: BaseException) -> None:
         with self.changed:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from genbench.core import cold_start
+from genbench.core.names import PIPELINE
 from genbench.core.options import Options
 from genbench.core.result import Result
 from genbench.core.stopping import stoppable
@@ -15,6 +16,7 @@ from genbench.core.store import RunFolder, check_unused, content_sha256
 from genbench.gate import derive
 from genbench.report import summaries
 from genbench.run import parsing, resolve
+from genbench.run.pipeline import file as pipeline_file
 
 if TYPE_CHECKING:
     from genbench.models.base import Family
@@ -40,6 +42,8 @@ def run(
         resolve.check_options(
             task, options
         )  # before torch is imported, so that a mistake is reported at once
+        if task == PIPELINE:
+            pipeline_file.read(options.pipeline)
         if options.output:
             check_unused(options.output)
         with stoppable(options.time_limit, own_process) as shield:
@@ -61,7 +65,9 @@ def resume(folder: RunFolder, options: Options) -> Ended:
         with cold_start.counting_imports():
             from genbench.run import attempts, model_choice, resume
 
-            family = resume.prepare(folder, model_choice.user_code(options), workflow=options.workflow)
+            family = resume.prepare(
+                folder, model_choice.user_code(options), workflow=options.workflow, source=options.pipeline
+            )
         work = partial(_execute, folder, family, options)
         return conclude(folder, attempts.noting_use(folder, family)(work), shield, options)
 
@@ -70,7 +76,10 @@ def _execute(folder: RunFolder, family: "Family", options: Options, portable: bo
     from genbench.run import phases, retiming
 
     phases.execute(folder, family, options.sample_timeout, options.fail_fast)
-    if retiming.carry_out(folder, family, options.sample_timeout, portable) and options.fail_fast:
+    if (
+        retiming.carry_out(folder, family, options.sample_timeout, portable, options.pipeline)
+        and options.fail_fast
+    ):
         phases.execute(folder, family, options.sample_timeout, True)  # it may have stopped for its speed
 
 
@@ -79,7 +88,7 @@ def time_again(folder: RunFolder, options: Options) -> None:
     with stoppable():
         from genbench.run import model_choice, resume, retiming
 
-        family = resume.prepare(folder, model_choice.user_code(options), "time")
+        family = resume.prepare(folder, model_choice.user_code(options), "time", source=options.pipeline)
         retiming.time_here(folder, family, options.sample_timeout)
 
 

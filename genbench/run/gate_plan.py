@@ -149,7 +149,11 @@ def check_tolerances(run: Run) -> None:
         raise InputError(
             "--tolerance is the loss allowed against a baseline, and this run has none. Add --baseline."
         )
-    scored_by = (*TASKS[run.settings.workload].default_metrics, *run.scoring.metrics)
+    scored_by = [
+        name
+        for one in run.stages
+        for name in (*TASKS[one.settings.workload].default_metrics, *one.scoring.metrics)
+    ]
     modules = {metrics.find(name).module for name in scored_by} - {None}
     known = [name for name, metric in metrics.METRICS.items() if metric.module in modules]
     for name in tolerances.keys() - {*known, quantities.ALL_METRICS}:
@@ -159,7 +163,11 @@ def check_tolerances(run: Run) -> None:
 
 
 def nothing_to_score(run: Run) -> str | None:
-    if run.scored and not any(sample.prompt or sample.reference for sample in run.samples):
+    if (
+        run.scored
+        and "sameness" not in run.scoring.metrics
+        and not any(sample.prompt or sample.reference for sample in run.samples)
+    ):
         return (
             f"{run.inputs.name} has no transcripts, so nothing will be scored. To check quality, put each clip's true "
             "transcript beside it."
@@ -222,8 +230,9 @@ def named_baseline(
             f"The baseline {path} was edited after its run. `genbench verify` says how; use a whole copy."
         )
     if (TASKS[folder.run.settings.workload], folder.run.inputs.digest) != (type(task), inputs.digest):
+        stages = ", or with other stages" if folder.run.links else ""
         raise InputError(
-            f"The baseline {path} was made from other inputs than {inputs.name}. Make one with the same."
+            f"The baseline {path} was made from other inputs than {inputs.name}{stages}. Make one with the same."
         )
     if derive.result(folder).verdict == "fail":
         raise InputError(f"The baseline {path} failed its own gate. Use a run that did not.")

@@ -156,7 +156,7 @@ class Concurrency(_Paced):
             if job.sample:
                 self.left, self.last_counted = self.left - 1, now
             if now - self.last_counted > self.timeout_s:  # the system keeps passing over a counted request
-                raise stuck(self.timeout_s)
+                raise stuck(self.system, self.timeout_s)
             if not self.left:
                 return False
         self.system.submit([self.begin(self.take(), now)])

@@ -25,6 +25,7 @@ def accepted(command: str, task: str | None = None) -> list[str]:
         for name, one in DECLARED.items()
         if command in one.metadata["commands"]
         and (task is None or not one.metadata["by_task"] or name in TASKS[task].options)
+        and (task is None or name not in TASKS[task].lacks)
     ]
 
 

@@ -14,6 +14,7 @@ from genbench.hardware import machine
 from genbench.models.base import Family
 from genbench.run import gate_plan, scoring, timing
 from genbench.run.driver import Driver, duration_in_words, timed_rate, warmed_up
+from genbench.run.pipeline import stages
 from genbench.run.writer import TooManyBroken, Writer
 
 log = logging.getLogger(__name__)
@@ -30,14 +31,14 @@ def execute(folder: RunFolder, family: Family, timeout_s: float | None, fail_fas
     # Resuming a run that has failed early finishes it.
     finishing = scores and scores.early and not fail_fast and _has_failed(folder, fail_fast)
     _forget_stale_scores(folder)
+    stages.copy_recorded(folder)
     if not (finishing or folder.scores()) and _stops_early(folder, run, family, timeout_s, fail_fast):
         return
     if not run.imported:
-        _generate(
-            folder, family, timeout_s, run.scored or ([] if run.traffic.rules == "mlperf" else run.timed)
-        )
+        apart = run.traffic.rules == "mlperf" or run.links  # their timed outputs may not be the ones to keep
+        _generate(folder, family, timeout_s, run.scored or ([] if apart else run.timed))
     if run.scored and not run.score_later and not derive.is_lost(folder) and not folder.scores():
-        scoring.score(folder, run, scoring.devices_for(run.settings.device))
+        stages.score(folder, run, scoring.devices_for(run.settings.device))
 
 
 def _forget_stale_scores(folder: RunFolder) -> None:
@@ -48,7 +49,7 @@ def _forget_stale_scores(folder: RunFolder) -> None:
 
 def early_checks(run: Run, fail_fast: bool) -> Iterator[tuple[list[int], bool]]:
     """Yield the samples of each check before the last, and whether the timing comes before it."""
-    if not run.scored or run.score_later or run.imported or run.traffic.rules == "mlperf":
+    if not run.scored or run.score_later or run.imported or run.links or run.traffic.rules == "mlperf":
         return
     if not (run.timed or fail_fast):
         return
@@ -110,8 +111,13 @@ def _generate(
 
     `early` says that they are for an early check. If loading the model again would cost too much, all are made.
     """
-    if derive.is_lost(folder) or not ((timed and timing.is_due(folder)) or _lacking(folder, wanted)):
+    of_stages = stages.lacking(folder, wanted)
+    if derive.is_lost(folder) or not (
+        (timed and timing.is_due(folder)) or of_stages or _lacking(folder, wanted)
+    ):
         return
+    if of_stages:
+        (folder.path / "scores.json").unlink(missing_ok=True)
     attempt = folder.history().attempts[-1]
     with suppress(TooManyBroken):
         try:
@@ -127,7 +133,8 @@ def _generate(
                 if timed and timing.is_due(folder):
                     timing.carry_out(folder, driver)
                 for _ in range(failures.TRIES):  # what is lacking after the first are requests that failed
-                    if not derive.is_lost(folder):
+                    _make(folder, driver, stages.lacking(folder, wanted))
+                    with family.live():
                         _make(folder, driver, _lacking(folder, wanted))
         except InputError:
             timing.check_inputs(folder)  # one that was replaced may not even decode
@@ -180,7 +187,7 @@ def _lacking(folder: RunFolder, wanted: Sequence[int]) -> list[int]:
 
 
 def _make(folder: RunFolder, driver: Driver, indices: Sequence[int]) -> None:
-    if not (lacking := sorted(indices)):
+    if not (lacking := sorted(indices)) or derive.is_lost(folder):
         return
     traffic = folder.run.traffic
     if traffic.rules != "mlperf" and traffic.scenario not in ("single-stream", "concurrency"):

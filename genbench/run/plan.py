@@ -14,6 +14,7 @@ from genbench import metrics, tasks
 from genbench.core import cold_start, store
 from genbench.core.errors import InputError
 from genbench.core.limits import ERROR_RATE
+from genbench.core.names import PIPELINE
 from genbench.core.options import Options
 from genbench.core.records import (
     AssetRecord,
@@ -49,7 +50,7 @@ from genbench.run import (
     selection,
 )
 from genbench.run.model_choice import Choice
-from genbench.tasks.base import InputSet
+from genbench.tasks.base import InputSet, Task
 from genbench.tasks.pixels import PixelTask
 
 log = logging.getLogger(__name__)
@@ -64,6 +65,9 @@ class Plan:
     run: Run
     family: Family
     path: Path
+    parts: Sequence[
+        tuple[Run, Family, Options]
+    ] = ()  # each stage of a pipeline as a run, or else the run itself
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,31 @@ def make(
     Without `fetch`, the model and the scoring models are left alone, and the plan only shows what would be run.
     """
     resolve.check_options(name, options)
+    if name == PIPELINE:
+        from genbench.run.pipeline import plan as pipeline_plan
+
+        made = pipeline_plan.make(options, command)
+    else:
+        made = _of_one_task(name, options, command, code)
+    for part, _, own in made.parts:
+        _check_can_pass(part, own)
+    if not fetch:
+        return made
+    if announce:
+        banner.announce(made.run, made.path)
+    for part, family, _ in made.parts:
+        _check_room(part, family, made.path)
+    with cold_start.uncounted():
+        forecast.confirm_download(made.parts)
+    run = _joined(made.run, [_fetched(*part) for part in made.parts])
+    for warning in run.warnings:
+        log.warning("%s", warning)
+    if not run.settings.endpoint and (unusable := machine.unusable_gpu(options.device, run.machine)):
+        run = run.replace(warnings=[unusable, *run.warnings])  # it was shown when the device was chosen
+    return replace(made, run=run)
+
+
+def _of_one_task(name: str, options: Options, command: str, code: UserCode | None) -> Plan:
     code, here = code or model_choice.user_code(options), machine.describe()
     profile = model_choice.choose_profile(
         name, options, here, device := machine.choose_device(options.device, here)
@@ -127,16 +156,14 @@ def make(
     draft = read_draft(profile, wanted, traffic, options, here)
     planned = plan_stage(draft, code)
     run, family = record(draft, planned, command), planned.choice.family
-    _check_can_pass(run, options)
     if not run.settings.endpoint:
         family.check_samples([*run.samples, *run.resized_samples()])
-    if not fetch:
-        return Plan(run, family, path)
-    if announce:
-        banner.announce(run, path)
-    _check_room(run, family, path)
+    return Plan(run, family, path, [(run, family, options)])
+
+
+def _fetched(run: Run, family: Family, options: Options) -> Run:
+    """Fetch the model and the scoring models of a run or a stage. Return it with their hashes, and any warnings."""
     with cold_start.uncounted():
-        forecast.confirm_download([(run, family, options)])
         run, unscored = gate_plan.fetch_scoring(run)
     _check_can_pass(run, options, *unscored)
     records = dict(run.assets)
@@ -144,11 +171,22 @@ def make(
     if not run.settings.endpoint:
         records |= family.prepare()
         warnings += family.remarks(run.samples)
-    for warning in warnings:
-        log.warning("%s", warning)
-    if not run.settings.endpoint and (unusable := machine.unusable_gpu(options.device, here)):
-        warnings.insert(0, unusable)  # it was shown when the device was chosen
-    return Plan(run.replace(assets=records, warnings=warnings), family, path)
+    return run.replace(assets=records, warnings=warnings)
+
+
+def _joined(run: Run, parts: Sequence[Run]) -> Run:
+    """Return a pipeline with what was fetched for each of its stages. Any other run is its one part."""
+    if not run.links:
+        return parts[0]
+    named = {part.stages[0].name: part for part in parts}
+    theirs = {name: part.baseline for name, part in named.items() if part.baseline}
+    return run.replace(
+        stages=[*(part.stages[0] for part in parts), run.stages[-1].replace(scoring=parts[-1].scoring)],
+        assets=run.assets
+        | {f"{key} of {name}": one for name, part in named.items() for key, one in part.assets.items()},
+        warnings=run.warnings + [f"{name}: {text}" for name, part in named.items() for text in part.warnings],
+        baseline=run.baseline and run.baseline.replace(stages=theirs),
+    )
 
 
 def _check_can_pass(run: Run, options: Options, *causes: str) -> None:
@@ -162,15 +200,11 @@ def read_draft(
     profile: Profile, settings: Settings, traffic: Traffic, options: Options, here: Machine
 ) -> Draft:
     task, limits = tasks.create(settings), gate_plan.limits(profile, options)
-    settings = settings.replace(survives_errors=ERROR_RATE in traffic.limits or None)
     given, inputs = selection.load(task, profile, options, settings.seed)
     scoring = gate_plan.scoring(profile, options, inputs, given.samples)
     at_once = options.batch_size or (task.requests_at_once if options.endpoint else settings.batch_size)
     traffic = conversations.plan(traffic, given.samples, options, at_once)
-    if options.traffic:
-        stretch, arrivals, warnings = replay.plan(task, profile.workload, given.samples, options)
-        traffic = traffic.replace(replay=stretch, arrivals=arrivals)
-        given = replace(given, warnings=(*given.warnings, *warnings))
+    traffic, given = with_replay(task, profile.workload, traffic, given, options)
     baseline, origin = None, None
     if options.baseline:
         speed_gated = None if limits.max_slowdown is None else traffic
@@ -178,10 +212,22 @@ def read_draft(
     return Draft(options, here, profile, settings, traffic, given, inputs, scoring, baseline, origin)
 
 
+def with_replay(
+    task: Task, name: str, traffic: Traffic, given: InputSet, options: Options
+) -> tuple[Traffic, InputSet]:
+    """Return the traffic with the requests of --traffic, and the inputs with any warnings about those."""
+    if not options.traffic:
+        return traffic, given
+    stretch, arrivals, warnings = replay.plan(task, name, given.samples, options)
+    warned = replace(given, warnings=(*given.warnings, *warnings))
+    return traffic.replace(replay=stretch, arrivals=arrivals), warned
+
+
 def plan_stage(draft: Draft, code: UserCode | None = None) -> PlannedStage:
     """Examine a stage's server, or fit its model to this machine."""
     options, profile = draft.options, draft.profile
     wanted = resolve.for_inputs(draft.settings, draft.inputs, options)
+    wanted = wanted.replace(survives_errors=ERROR_RATE in draft.traffic.limits or None)
     if not options.endpoint:
         choice = model_choice.choose(wanted, profile, options, draft.here, code)
         declared = deviations.of_declared(choice.family.settings, profile, options.declare or ())
@@ -222,7 +268,7 @@ def record(draft: Draft, planned: PlannedStage, command: str, imported: bool = F
         and ("model" in settings.unknown or settings.generation != profile.generation)
     ):
         shipped = None  # another model, or other settings, may rightly write other words
-    timed, scored = _counts(draft, bool(stage.target), [one for one in (draft.baseline, shipped) if one])
+    timed, scored = counts(draft, bool(stage.target), [one for one in (draft.baseline, shipped) if one])
     samples = [draft.given.samples[index] for index in sorted({*timed, *scored})]
     mlperf_model = choice.own_model and deviations.is_benchmark_model(profile)
     comparable = choice.same_architecture and not options.random_weights and not settings.user_engine
@@ -263,14 +309,18 @@ def record(draft: Draft, planned: PlannedStage, command: str, imported: bool = F
 
 def prepare_scoring(run: Run) -> dict[str, AssetRecord]:
     """Fetch the scoring models that the run will use, and return their hashes."""
-    records: dict[str, AssetRecord] = {}
-    if (scored := set(run.scored)) and not run.score_later:
+    records = {
+        f"{key} of {stage.name}": one
+        for stage in run.links
+        for key, one in prepare_scoring(run.of_stage(stage)).items()
+    }
+    if not run.links and (scored := set(run.scored)) and not run.score_later:
         for checker in gate_plan.checkers_of(tasks.create(run.settings), run.scoring):
             records |= checker.prepare([sample for sample in run.samples if sample.index in scored])
     return records
 
 
-def _counts(draft: Draft, target: bool, earlier: Sequence[Scores]) -> tuple[list[int], list[int]]:
+def counts(draft: Draft, target: bool, earlier: Sequence[Scores]) -> tuple[list[int], list[int]]:
     """Return the samples to time and those to score."""
     options, profile, traffic, order = (
         draft.options,

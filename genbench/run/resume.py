@@ -14,6 +14,7 @@ from genbench.core.store import RunFolder
 from genbench.gate import derive, quality
 from genbench.hardware import machine
 from genbench.models.base import Family
+from genbench.models.pipeline import PipelineFamily
 from genbench.models.user import UserCode
 from genbench.run import (
     baselines,
@@ -27,17 +28,27 @@ from genbench.run import (
     selection,
     timing,
 )
+from genbench.run.pipeline import plan as pipeline_plan
+from genbench.run.pipeline import stages
 from genbench.systems.endpoint import discovery
 
 log = logging.getLogger(__name__)
 
 
 def prepare(
-    folder: RunFolder, code: UserCode | None = None, verb: str = "resume", workflow: Path | None = None
+    folder: RunFolder,
+    code: UserCode | None = None,
+    verb: str = "resume",
+    workflow: Path | None = None,
+    source: str | None = None,
 ) -> Family:
-    """Return the run's family, ready to load, or raise InputError with what has changed since the run began."""
+    """Return the run's family, ready to load, or raise InputError with what has changed since the run began.
+
+    `source` is a pipeline's file.
+    """
     check_unedited(folder)
-    if MASK in folder.run.settings.model_dump_json(include=set(FREE_FIELDS) | {"generation"}):
+    free = {*FREE_FIELDS, "generation"}
+    if any(MASK in one.settings.model_dump_json(include=free) for one in folder.run.stages):
         raise InputError(
             f"Cannot {verb} {folder.path}: one of its settings held a secret, which a run folder does not keep. "
             "Start a new run, with the secret only in the environment."
@@ -53,14 +64,18 @@ def prepare(
         changes += code.imports.changes(used)
     if run.imported and len(folder.lines()) < len(run.scored):
         raise InputError(f"{folder.path} was stopped while copying outputs. Run `{run.command}` again.")
-    family = model_choice.create_family(run.settings, run.profile, code, run.imported)
+    if run.links:
+        family: Family = (chain := pipeline_plan.family_of(folder, source))
+        changes += chain.changes(folder.history().engine)
+    else:
+        family = model_choice.create_family(run.settings, run.profile, code, run.imported)
     local = not run.settings.endpoint and not run.imported
     if local:
         machine.choose_device(run.settings.device, here)
         if verb == "time" or timing.is_due(folder) or retiming.is_due(folder):
             changes += _differences(_hardware(run.machine), _hardware(here))
-    if run.settings.endpoint and _needs_server(folder):
-        changes += _server_changes(folder)
+    if run.has_server and _needs_server(folder):
+        changes += _server_changes(folder, family)
     if not changes:
         records = family.prepare() if local else {}
         if any(sample.media for sample in run.samples) and not run.imported:  # prompts are in the run itself
@@ -95,6 +110,8 @@ def prepare_rescore(folder: RunFolder, options: Options, given: Collection[str])
         raise InputError(f"{folder.path} kept no outputs. Make a run with --mode accuracy, and score that.")
     if folder.path.resolve() in [one.resolve() for one in baselines.folders(options.baseline or ())]:
         raise InputError("A run cannot be its own baseline. Name another with --baseline.")
+    if run.links:
+        return _rescore_stages(folder, run, options, given)
     asked = {name: value for name, value in options.values(ScoringOptions).items() if name in given}
     if not run.baselines or (
         options.baseline and not run.shipped_baseline
@@ -120,9 +137,24 @@ def prepare_rescore(folder: RunFolder, options: Options, given: Collection[str])
     return partial(scoring.score, folder, run, devices[:1] if options.device else devices, early)
 
 
+def _rescore_stages(
+    folder: RunFolder, run: Run, options: Options, given: Collection[str]
+) -> Callable[[], None]:
+    if "baseline" in given:
+        raise InputError(
+            "A pipeline's stages are compared on the outputs that its baseline recorded, which this run was not "
+            "given. Run the pipeline again with that --baseline."
+        )
+    run = run.replace(gate=run.gate.replace(tolerances=options.tolerance or run.gate.tolerances))
+    gate_plan.check_tolerances(run)
+    devices = scoring.devices_for(machine.choose_device(options.device, machine.describe()))
+    run = run.replace(scored=run.scored or run.timed, score_later=False)
+    return partial(stages.score, folder, run, devices[:1] if options.device else devices)
+
+
 def _with_baseline_scored_again(run: Run) -> Run:
     """Renew a baseline whose transcripts were normalised in an earlier way, if its outputs are still at hand."""
-    if not run.baselines:
+    if not run.baselines or run.links:
         return run
     earlier, task = run.baselines[0], tasks.create(run.settings)
     checkers = metrics.of_task(task, run.scoring)
@@ -141,6 +173,8 @@ def _with_baseline_scored_again(run: Run) -> Run:
 def _input_changes(folder: RunFolder, family: Family) -> list[str]:
     """Read the inputs again. If they are the same, point the samples at where their files are now."""
     inputs = folder.run.inputs
+    if folder.run.links:
+        return [f"{path} is not as it was" for _, path in timing.changed_inputs(folder)[:1]]
     given = selection.read(family.task, inputs.source, inputs.pack)
     digest = selection.describe(family.task, given, inputs.source, inputs.pack).digest
     if inputs.digest not in (digest, selection.repeated_digest(digest, inputs.repeats)):
@@ -158,10 +192,20 @@ def _needs_server(folder: RunFolder) -> bool:
     return damaged or retiming.is_due(folder) or not derive.outputs_are_made(folder, folder.history())
 
 
-def _server_changes(folder: RunFolder) -> list[str]:
-    now = discovery.reach(folder.run.settings).description
-    then = next((one.startup.server for one in folder.history().attempts if one.startup), now)
-    return [f"the server's {change}" for change in _differences(then, now | {"dialect": then["dialect"]})]
+def _server_changes(folder: RunFolder, family: Family) -> list[str]:
+    startup = next((one.startup for one in folder.history().attempts if one.startup), None)
+    servers = [("the server", family.settings, startup)]
+    if isinstance(family, PipelineFamily):
+        servers = [
+            (f"{one.name}'s server", one.family.settings, startup and startup.stages[one.name])
+            for one in family.members
+        ]
+    changes = []
+    for name, settings, began in (server for server in servers if server[1].endpoint):
+        now = discovery.reach(settings).description
+        then = began.server if began else now
+        changes += [f"{name}'s {one}" for one in _differences(then, now | {"dialect": then["dialect"]})]
+    return changes
 
 
 def check_unedited(folder: RunFolder) -> None:

@@ -30,19 +30,32 @@ def is_due(folder: RunFolder) -> bool:
     if limit is None or not history.timings or (again := history.timings[-1].again) is None:
         return False
     result = derive.result(folder)
-    if not (result.baseline and (ends := result.baseline.slowdown_interval)) or ends[1] <= limit:
+    if not (result.baseline and (ends := result.baseline.slowdown_interval)):
+        return False
+    of_stages = {check.status for check in result.checks if check.name == "speed" and check.stage}
+    if ends[1] <= limit and not of_stages:
         return False
     if any(check.status == "missed" and check.name != "speed" for check in result.checks):
         return False
-    if not again and (result.baseline.slowdown or 0) > limit:
+    if not again and (of_stages or (result.baseline.slowdown or 0) > limit):
         return True
     setup, most = result.setup, MAX_PASSES if any(one.same_process for one in again) else MAX_PROCESSES
     each_s = sum(filter(None, (setup.load_s, setup.warm_up_s, result.performance.duration_s)))
-    return ends[0] <= limit and len(again) + 1 < most and (len(again) + 1) * each_s <= BUDGET_S
+    in_doubt = "undecided" in of_stages if of_stages else ends[0] <= limit
+    return in_doubt and len(again) + 1 < most and (len(again) + 1) * each_s <= BUDGET_S
 
 
-def carry_out(folder: RunFolder, family: Family, timeout_s: float | None, portable: bool = True) -> bool:
-    """Add timings until none is due, and say whether any was. `portable`: another process can load the engine."""
+def carry_out(
+    folder: RunFolder,
+    family: Family,
+    timeout_s: float | None,
+    portable: bool = True,
+    source: str | None = None,
+) -> bool:
+    """Add timings until none is due, and say whether any was.
+
+    `portable`: another process can load the engine. `source`: the pipeline's file, as the user has just named it.
+    """
     settings, added = folder.run.settings, False
     ranks = settings.workers * settings.ranks > 1  # which are new processes each time that they are loaded
     portable = portable and not settings.endpoint and not ranks
@@ -54,7 +67,7 @@ def carry_out(folder: RunFolder, family: Family, timeout_s: float | None, portab
             "s" * (count > 1),
         )
         try:
-            times = _in_fresh_process(folder, timeout_s) if portable else None
+            times = _in_fresh_process(folder, timeout_s, source) if portable else None
             if not times:
                 portable = False
                 times = time_here(folder, family, timeout_s).replace(same_process=not ranks)
@@ -65,8 +78,9 @@ def carry_out(folder: RunFolder, family: Family, timeout_s: float | None, portab
     return added
 
 
-def _in_fresh_process(folder: RunFolder, timeout_s: float | None) -> SampleTimes | None:
+def _in_fresh_process(folder: RunFolder, timeout_s: float | None, source: str | None) -> SampleTimes | None:
     flags = [f"--engine={folder.run.settings.engine}", *[f"--sample-timeout={timeout_s}"] * bool(timeout_s)]
+    flags += [f"--pipeline={source}"] if source else []
     with progress.task("Timing it in a fresh process"):
         code = children.launch([COMMAND, *flags, "--quiet", "--", str(folder.path)])
     if code:  # the engine may have kept the device's memory in this one

@@ -45,10 +45,17 @@ def devices_for(device: str) -> list[str]:
     return present if present[:1] == [device] else [device]
 
 
-def score(folder: RunFolder, run: Run, devices: Sequence[str], early: Sequence[int] = ()) -> None:
+def score(
+    folder: RunFolder,
+    run: Run,
+    devices: Sequence[str],
+    early: Sequence[int] = (),
+    stages: Mapping[str, Scores] = {},
+) -> None:
     """Score every sample that the run meant to score, or else every one that it timed; or only the `early` ones.
 
     `run` is the folder's own record, or a copy in which `genbench score` has changed the scoring or the gate.
+    `stages` are the scores of a pipeline's stages, which are saved with those of its final outputs.
     """
     kept, task = folder.kept(), tasks.create(run.settings)
     indices = sorted({*(early or run.scored or run.timed)} - failures.given_up(folder))
@@ -98,6 +105,7 @@ def score(folder: RunFolder, run: Run, devices: Sequence[str], early: Sequence[i
         baseline=baseline,
         origin=run.origin,
         tolerances=run.gate.tolerances,
+        stages=dict(stages),
     )
     folder.save_scores(metrics.paired(scores, baseline)[0] if baseline else scores)
 

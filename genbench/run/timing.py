@@ -47,7 +47,7 @@ def carry_out(folder: RunFolder, driver: Driver) -> None:
     if folder.run.traffic.replay and (done := derive.timed_lines(folder, folder.history())):
         log.info("The replay stopped after %d requests. Its queue is lost, so it begins again.", len(done))
     # A resumed engine is in a fresh process, but a server may remember the timing that was interrupted.
-    _time_once(folder, driver, found, bool(folder.run.settings.endpoint and folder.history().timings))
+    _time_once(folder, driver, found, bool(folder.run.has_server and folder.history().timings))
     if _was_remembered(folder, driver):
         log.info("The system remembered these inputs from before the run. Timing it again on varied ones.")
         _time_once(folder, driver, found, varied=True)
@@ -59,8 +59,11 @@ def carry_out(folder: RunFolder, driver: Driver) -> None:
 
 def _was_remembered(folder: RunFolder, driver: Driver) -> bool:
     """Say whether a timed batch came far sooner than a varied copy of it does, as from an earlier run's cache."""
-    run, settings = folder.run, folder.run.settings
-    if not (settings.endpoint or settings.user_engine) or run.traffic.rules == "mlperf":
+    run = folder.run
+    if (
+        not (run.has_server or any(one.settings.user_engine for one in run.stages))
+        or run.traffic.rules == "mlperf"
+    ):
         return False
     if derive.is_lost(folder) or not (times := derive.sample_times(folder)):
         return False
@@ -175,15 +178,19 @@ def _announce(timed: int, scored: int, rate: float) -> None:
     log.info("Under MLPerf's rules this will take about %s: %s.", total, ", and ".join(parts))
 
 
-def check_inputs(folder: RunFolder) -> None:
-    """Fail the run if a file has changed since it was planned: its figures would be those of another input."""
-    changed = [
+def changed_inputs(folder: RunFolder) -> list[tuple[int, str]]:
+    """Return each file that is not as it was when the run was planned, after its sample's index."""
+    return [
         (sample.index, path)
         for sample in folder.samples.values()
         for path, sha256 in sample.digests.items()
         if not Path(path).is_file() or assets.remembered_sha256(Path(path)) != sha256
     ]
-    for index, path in changed:
+
+
+def check_inputs(folder: RunFolder) -> None:
+    """Fail the run if a file has changed: its figures would be those of another input."""
+    for index, path in (changed := changed_inputs(folder)):
         folder.finished.append(
             Finished(index=index, problem=f"is of {path}, which was changed during the run")
         )

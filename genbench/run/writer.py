@@ -1,27 +1,29 @@
 """Checks and saves outputs in the background, holding only a bounded number of bytes."""
 
 import math
+import shutil
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from genbench import tasks
 from genbench.core import progress, threads
 from genbench.core.assets import digest
 from genbench.core.errors import BrokenOutput
 from genbench.core.history import Finished
 from genbench.core.records import Sample
-from genbench.core.store import RunFolder, write_whole
+from genbench.core.store import RunFolder, stage_outputs, write_whole
 from genbench.gate import failures
-from genbench.models.base import Output
+from genbench.models.base import Output, StageOutput
 from genbench.run.exchange import Completed, Sink
 from genbench.run.loadgen import as_response
-from genbench.tasks import media
 from genbench.tasks.base import Task, content_digest
 
 QUEUE_BYTES = 512_000_000  # two 720p videos
@@ -50,6 +52,7 @@ class Writer(Sink):
         self.folder, self.task, self.advance = folder, task, advance
         self.timing, self.varied, self._begin = timing, varied, begin
         self.keep = keep and not varied  # only the output of a true input may be scored
+        self._tasks = {one.name: tasks.create(one.settings) for one in folder.run.links}
         self.stall_s = 0.0
         self.written = 0
         self._broken, self._may_fail = 0, may_fail
@@ -68,7 +71,7 @@ class Writer(Sink):
         self._begin()
 
     def put(self, completed: Completed) -> None:
-        size = completed.output.raw().size
+        size = completed.output.nbytes
         with self._changed:
             if self._queue and self._bytes + size > QUEUE_BYTES:
                 began = time.perf_counter()
@@ -110,38 +113,19 @@ class Writer(Sink):
             except BaseException as error:
                 self._error = error
             with self._changed:
-                self._bytes -= self._queue.popleft().output.raw().size
+                self._bytes -= self._queue.popleft().output.nbytes
                 self._changed.notify_all()
 
     def _save(self, completed: Completed) -> None:
-        sample, output = completed.sample, completed.output
         if sync := time.monotonic() - self._synced >= SYNC_S:
             self._synced = time.monotonic()
-        keep = self.keep and not completed.varied
-        line = Finished(
-            index=sample.index,
-            raw_sha256=content_digest(output.data),
-            token_ids_sha256=content_digest(as_response(output.token_ids)) if output.token_ids else None,
-            varied=self.varied or completed.varied,
-            tokens=output.tokens,
-            counts=output.counts,
-            cut_off=output.cut_off,
-            failed=output.failed,
-            stages_s=output.stages_s,
-            work=output.work,
-            **self._store(sample, output, keep, sync),
-        )
+        if completed.output.stages:
+            line = self._of_stages(completed, sync)
+        else:
+            line = self._line(self.task, completed, self.folder.outputs, completed.varied, sync)
         if self.timing is not None:
-            times = {
-                name: getattr(completed, name)
-                for name in ("query", "turn", "issued_s", "late_s", "latency_s")
-            }
-            line = line.replace(timing=self.timing, chunks=output.in_tokens(completed.chunks), **times)
-        if self.timing is not None and not line.problem:
-            line = line.replace(
-                produced=self.task.produced(output.data, output.tokens),
-                times_s=self.task.times(output.data, output.tokens, line.chunks, completed.latency_s),
-            )
+            marks = {name: getattr(completed, name) for name in ("query", "turn", "late_s")}
+            line = line.replace(timing=self.timing, **marks)
         self._append(line, sync)
         self.written += 1
         if failures.is_excused(self.folder.run, line):
@@ -150,25 +134,94 @@ class Writer(Sink):
             self._broken += line.problem is not None
         self.advance(1)
 
-    def _store(self, sample: Sample, output: Output, keep: bool, sync: bool) -> dict[str, Any]:
+    def _line(
+        self, task: Task, made: Completed | StageOutput, place: Path, varied: bool, sync: bool
+    ) -> Finished:
+        """Check and save an output, and return its line."""
+        output = made.output
+        line = Finished(
+            index=made.sample.index,
+            raw_sha256=content_digest(output.data),
+            token_ids_sha256=content_digest(as_response(output.token_ids)) if output.token_ids else None,
+            varied=self.varied or varied,
+            tokens=output.tokens,
+            counts=output.counts,
+            cut_off=output.cut_off,
+            failed=output.failed,
+            stages_s=output.stages_s,
+            work=output.work,
+            **self._store(task, made.sample, output, place, self.keep and not varied, sync),
+        )
+        return self._timed(line, task, output, made)
+
+    def _timed(self, line: Finished, task: Task, output: Output, made: Completed | StageOutput) -> Finished:
+        if self.timing is None:
+            return line
+        line = line.replace(
+            issued_s=made.issued_s, latency_s=made.latency_s, chunks=output.in_tokens(made.chunks)
+        )
+        if line.problem:
+            return line
+        return line.replace(
+            produced=task.produced(output.data, output.tokens),
+            times_s=task.times(output.data, output.tokens, line.chunks, made.latency_s),
+        )
+
+    def _of_stages(self, completed: Completed, sync: bool) -> Finished:
+        """Save what each stage of a pipeline made, and the last one's output as the run's if the pass was live."""
+        whole, index, lines = completed.output, completed.sample.index, {}
+        for name, made in whole.stages.items():
+            (place := self.folder.path / stage_outputs(name, whole.fed)).mkdir(parents=True, exist_ok=True)
+            line = self._line(self._tasks[name], made, place, completed.varied, sync)
+            lines[name] = line.replace(sample=made.sample, wait_s=made.wait_s, swap_s=made.swap_s)
+        links = {one.name: one.link for one in self.folder.run.links if one.link}
+        # Where every stage that is read made just what the baseline recorded, the pass was a live one too.
+        is_both = whole.fed == "recorded" and all(
+            lines[source].sha256 == links[source].recorded[index].sha256
+            for link in links.values()
+            for source in link.after
+        )
+        fed = None if is_both else whole.fed
+        if kept := line.file if fed != "recorded" and all(one.file for one in lines.values()) else None:
+            write_whole(self.folder.outputs / kept, partial(shutil.copyfile, place / kept), sync)
+        faults = (
+            f"failed in stage {name}, whose output {one.problem}"
+            for name, one in lines.items()
+            if one.problem
+        )
+        line = Finished(
+            index=index,
+            varied=line.varied,
+            file=kept,
+            sha256=kept and line.sha256,
+            raw_sha256=line.raw_sha256,
+            problem=next(faults, None),
+            stages_s=whole.stages_s,
+            stages=lines,
+            fed=fed,
+        )
+        return self._timed(line, self._tasks[name], made.output, completed).replace(chunks=[], produced=None)
+
+    def _store(
+        self, task: Task, sample: Sample, output: Output, place: Path, keep: bool, sync: bool
+    ) -> dict[str, Any]:
         """Check an output and write its file. Return what the journal says of both."""
-        data, path = output.data, self.folder.outputs / f"{sample.index:05}{self.task.suffix}"
-        if data is None or (isinstance(data, bytes) and output.problem):
+        if (data := output.data) is None or (isinstance(data, bytes) and output.problem):
             return {"problem": output.problem or "is missing"}
+        path = place / f"{sample.index:05}{task.suffix_for(data)}"
         if isinstance(data, bytes):  # as a server encoded it, so it is kept as it came
-            path = path.with_suffix(media.suffix_of(data) or path.suffix)
             path = path if keep else path.with_name(f".unkept{path.suffix}")
             write_whole(path, lambda scratch: scratch.write_bytes(output.raw().data), sync)
-            found = inspect_file(self.task, sample, path)
+            found = inspect_file(task, sample, path)
             if not keep:
                 path.unlink()
                 return found
         else:
-            problem = output.problem or self.task.inspect(sample, data)
-            found = {"problem": problem, "loop": 0 if problem else self.task.loop(data)}
-            if not keep or self.task.wrong_shape(sample, data):
+            problem = output.problem or task.inspect(sample, data)
+            found = {"problem": problem, "loop": 0 if problem else task.loop(data)}
+            if not keep or task.wrong_shape(sample, data):
                 return found
-            write_whole(path, lambda scratch: self.task.save(data, scratch), sync)
+            write_whole(path, lambda scratch: task.save(data, scratch), sync)
             if sample.index in self.folder.run.fidelity:
                 self.folder.raw(sample.index).parent.mkdir(exist_ok=True)
                 write_whole(self.folder.raw(sample.index), lambda scratch: _save_array(data, scratch))

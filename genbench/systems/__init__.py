@@ -2,15 +2,18 @@
 
 from pkgutil import resolve_name
 
+from genbench.core.names import PIPELINE
 from genbench.models.base import Family
 from genbench.systems.base import System
 
 
-def create(family: Family) -> System:
+def create(family: Family, as_stage: bool = False) -> System:
     """Return the system that the family's settings ask for. The other systems are not imported."""
     settings = family.settings
+    if settings.workload == PIPELINE:
+        return resolve_name("genbench.systems.chain:ChainSystem")(family)
     if settings.endpoint:
         return resolve_name("genbench.systems.endpoint.system:EndpointSystem")(family)
     if settings.workers * settings.ranks > 1:
         return resolve_name("genbench.systems.ranks.system:RankSystem")(family)
-    return resolve_name("genbench.systems.local:LocalSystem")(family)
+    return resolve_name("genbench.systems.local:LocalSystem")(family, as_stage)

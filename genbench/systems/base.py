@@ -42,11 +42,11 @@ class System(Protocol):
         """Drop waiting jobs and free the devices, within seconds even if a sample is stuck."""
 
 
-def stuck(timeout_s: float) -> RunError:
+def stuck(system: System, timeout_s: float) -> RunError:
     """Return the error for a system that has finished nothing in that long."""
-    return RunError(
-        f"No sample finished in {timeout_s:g} s. If the system is slow rather than stuck, raise --sample-timeout."
-    )
+    where = getattr(system, "busy_with", "")  # a pipeline knows its stage
+    fact = f"No sample finished in {timeout_s:g} s. {where}".strip()
+    return RunError(f"{fact} If the system is slow rather than stuck, raise --sample-timeout.")
 
 
 def _settle(future: "Future[Output]", end: Output | BaseException) -> None:
@@ -69,7 +69,7 @@ def complete(
 
     def watch() -> None:
         if time.monotonic() > deadline:
-            raise stuck(timeout_s)
+            raise stuck(system, timeout_s)
 
     system.submit(
         [Job(one, partial(_settle, end), chunk) for one, end in zip(requests, futures, strict=True)]

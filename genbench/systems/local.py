@@ -31,7 +31,8 @@ PRODUCTS_AT_ONCE = 8  # between waits for the device, so that launching them cos
 
 
 class LocalSystem:
-    def __init__(self, family: Family) -> None:
+    def __init__(self, family: Family, as_stage: bool = False) -> None:
+        self._as_stage = as_stage  # of a pipeline, where measuring the device would lengthen every swap
         self.family, self.device, self.capacity = family, family.settings.device, family.settings.batch_size
         self._changed = threading.Condition()
         self._waiting: deque[Job] = deque()
@@ -100,7 +101,7 @@ class LocalSystem:
             placement = self._place()
         machine.use_threads(self.family.settings.threads)
         warning = machine.other_users(self.device)
-        measured = _matmul_rate(self.device, self.family.settings.dtype)
+        measured = None if self._as_stage else _matmul_rate(self.device, self.family.settings.dtype)
         machine.reset_peak(self.device)
         began = time.perf_counter()
         engine = self.family.load(placement)

@@ -12,6 +12,7 @@ import numpy as np
 
 from genbench.core.names import Scenario
 from genbench.core.records import AssetRecord, Bounds, Generation, Sample
+from genbench.tasks import media
 
 Kind = Literal["text", "audio", "image", "video"]
 
@@ -32,6 +33,7 @@ class Task(ABC):
 
     # Its inputs and parameters.
     options: ClassVar[tuple[str, ...]] = ()  # those of its command, besides the ones that every task has
+    lacks: ClassVar[tuple[str, ...]] = ()  # of the latter, those that it does not take
     required: ClassVar[tuple[str, ...]] = ()  # the fields of Generation that a profile must set
     known_sets: ClassVar[tuple[str, ...]] = ()  # the names that `inputs` takes in place of a path
     default_profile: ClassVar[Mapping[str, Any]] = {}  # its fields, where no model family ships one
@@ -99,6 +101,10 @@ class Task(ABC):
         """Decode a sample's media into the fields of a Request. This is not timed."""
         return {}
 
+    def fit(self, sample: Sample, decoded: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        """Return the fields of a Request for media that are in memory, in the forms that `as_input` gives."""
+        return {name: (data,) if name == "audio" else data for name, data in decoded.items()}
+
     def parameters(self, sample: Sample, seed: int) -> dict[str, Any]:
         """Return a sample's inputs, with the run's settings in place of those that it lacks."""
         return sample.inputs
@@ -138,6 +144,13 @@ class Task(ABC):
     ) -> dict[str, float]:
         """Return a valid output's `measures`, given the seconds since the request and the size of each chunk."""
         return {}
+
+    def kind_of(self, data: Any) -> Kind:
+        return self.gives
+
+    def suffix_for(self, data: Any) -> str:
+        """Return the suffix under which an output is saved. A file that a server encoded keeps its own."""
+        return (isinstance(data, bytes) and media.suffix_of(data)) or self.suffix
 
     def as_input(self, data: Any) -> Any:
         """Return an output as a later stage reads it: a string, mono float32 at 16 kHz, or uint8 RGB pixels."""

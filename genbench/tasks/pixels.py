@@ -57,12 +57,12 @@ class PixelTask(Task):
         return [*listed, rows] if any(rows) else listed
 
     def load(self, sample: Sample) -> dict[str, Any]:
-        if not (path := sample.file("image")):
-            return {}
-        fitted = ImageOps.fit(
-            media.read_input_image(path), self.generation.size(sample), Image.Resampling.LANCZOS
-        )
-        return {"image": np.asarray(fitted)}
+        path = sample.file("image")
+        return self.fit(sample, {"image": np.asarray(media.read_input_image(path))}) if path else {}
+
+    def fit(self, sample: Sample, decoded: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        given, size = Image.fromarray(decoded["image"]), self.generation.size(sample)
+        return {"image": np.asarray(ImageOps.fit(given, size, Image.Resampling.LANCZOS))}
 
     def parameters(self, sample: Sample, seed: int) -> dict[str, Any]:
         width, height = self.generation.size(sample)

@@ -97,4 +97,15 @@ ARCHITECTURES = {
         storage="float32",
         boundary_ratio=0.875,
     ),
+    # Its transformer also reads the first frame's 16 latent channels, and 4 that mark where that frame is.
+    "wan-i2v-mini": _wan(
+        {
+            "text_encoder": _umt5(BYTE_VOCABULARY, 32, 2, 16, 1, 64),
+            "transformer": Network(WAN_MINI.kind, WAN_MINI.config | {"in_channels": 36}, WAN_MINI.gains),
+            "vae": WAN_MINI_VAE,
+        },
+        shift=3.0,
+        storage="float32",
+        _class_name="WanImageToVideoPipeline",
+    ),
 }
