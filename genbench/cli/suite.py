@@ -71,9 +71,8 @@ def time_beside(run: Path, place: Path, /, *, given: Given) -> int:
     from genbench.run import execution
 
     execution.time_beside(RunFolder(run), parsing.parse(given, command="resume"), place)
-    os._exit(
-        0
-    )  # an untimed request is still inside a kernel, where Python's own shutdown would hang or crash
+    # An untimed request is still inside a kernel, where Python's own shutdown would hang or crash.
+    os._exit(0)
 
 
 def sweep(task: str, given: Given, json: bool) -> int:

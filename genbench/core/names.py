@@ -10,10 +10,8 @@ Offload = Literal["none", "model", "layers"]
 # How a pipeline's stages were fed, for a sample of which its baseline has recorded outputs.
 Fed = Literal["recorded", "live"]
 
-PIPELINE, STEP = (
-    "pipeline",
-    "step",
-)  # the tasks of a pipeline as a whole, and of a stage that is only an engine
+# The tasks of a pipeline as a whole, and of a stage that is only an engine.
+PIPELINE, STEP = ("pipeline", "step")
 STAGE_NAME = r"\w[\w-]{0,63}"  # it names a folder, and stands in a prompt's braces
 # In a pipeline's run folder: each stage's own run folder, its outputs of a live pass, and the baseline's.
 STAGES, LIVE, RECORDED = "stages", "live", "recorded"

@@ -63,7 +63,8 @@ def simulate(
     found = np.empty(count), np.empty(count), np.empty(count, np.int32)
     places = min(count, most * first.servers) + 2
     state = np.full(places, math.inf), np.zeros(places, int), np.zeros(len(queues) + 1, int)
-    extra_s, boots, peak = (_compiled() if compiled else _events)(
+    events: Callable[..., Any] = _compiled() if compiled else _events
+    extra_s, boots, peak = events(
         *(arrivals_s, costs_s, kinds, models, slowdown, float(first.occupied), float(span_s)),
         *(base, most, float(start_s), float(idle_s), *found, *state, *np.zeros((2, most + 1))),
     )
@@ -116,10 +117,8 @@ def _events(
     now = work = extra_s = 0.0
     came = taken = busy = boots = 0
     up = on = wanted = peak = base  # the machines that are on include those that are starting
-    level, change = (
-        1,
-        math.inf,
-    )  # the busy servers of the fullest machine, and when one next comes up or stops
+    # The busy servers of the fullest machine, and when one next comes up or stops.
+    level, change = (1, math.inf)
     while taken < total or busy or (on > base and now < span_s):
         finish = now + (due[1] - work) * slowdown[level]
         moment = arrivals[came] if came < total else math.inf if taken < total or busy else span_s

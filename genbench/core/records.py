@@ -232,9 +232,8 @@ class Settings(Record, SystemOptions):  # type: ignore[misc]
     workflow_sha256: str | None = None
     nodes: dict[str, str] = {}  # the workflow's, by their role
     true_cfg: Literal[True] | None = None  # the server takes this model's guidance as true_cfg_scale
-    unknown: tuple[
-        str, ...
-    ] = ()  # the settings that may not hold, unless a user's engine is seen to read them
+    # The settings that may not hold, unless a user's engine is seen to read them.
+    unknown: tuple[str, ...] = ()
 
     @property
     def user_engine(self) -> bool:

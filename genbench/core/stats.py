@@ -39,7 +39,7 @@ def distribution(values: Sequence[float] | np.ndarray) -> Latency:
 def covered(spans: Iterable[Sequence[float]]) -> float:
     """Return the time that lies in at least one of these pairs of a start and an end."""
     total, reached = 0.0, -math.inf
-    for start, end in sorted(spans):
+    for start, end in sorted(map(tuple, spans)):
         total, reached = total + max(0, end - max(start, reached)), max(reached, end)
     return total
 

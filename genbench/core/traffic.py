@@ -135,9 +135,9 @@ def read(path: Path | str) -> RequestLog:
     order = np.argsort(seconds, kind="stable")
     rows, seconds = rows[order], seconds[order]
     if counted:
-        first_s, span_s = periods.min(), np.ptp(periods) + (clock.step_s or 1)
+        first_s, span_s = periods.min(), float(np.ptp(periods)) + (clock.step_s or 1)
     else:  # n requests have n - 1 gaps, so the period is one gap longer
-        first_s, span_s = seconds[0], np.ptp(seconds) * len(rows) / max(len(rows) - 1, 1) or 1
+        first_s, span_s = seconds[0], float(np.ptp(seconds)) * len(rows) / max(len(rows) - 1, 1) or 1
 
     sizes = {name: values[rows] for name, values in sizes.items()}
     for name, values in sizes.items():

@@ -90,7 +90,8 @@ class Table:
                 return values
 
         def number(text: str) -> float:
-            row, value, unit = tables.Row("", {column: text}), None, ""
+            row, unit = tables.Row("", {column: text}), ""
+            value: float | None = None
             with suppress(InputError):
                 if whole:
                     value = cells.whole_number(row, column, 0, 10**10)
@@ -129,7 +130,7 @@ def load(path: Path, times: Sequence[str], others: Sequence[str], max_rows: int)
 
 
 def _row_by_row(path: Path, times: Sequence[str], others: Sequence[str]) -> Table:
-    rows, totals = [], []
+    rows, totals = list[tables.Row](), list[tables.Row]()
     for row in tables.iter_rows(path, times, others):
         (totals if cells.is_total(row) else rows).append(row)
     names = list(dict.fromkeys(name for row in rows for name in row.cells))

@@ -32,10 +32,8 @@ SAMPLES_NAMED = 5
 MAX_REMADE = 0.05  # of the timed outputs
 LONG_SERVER_RUN = 662  # queries, which is LoadGen's least
 OFFICIAL_DURATION_S = 600
-MAX_LAG_S, MAX_LAG_SHARE = (
-    0.01,
-    0.05,
-)  # a client's lag matters past both: the share is of a time that it measures
+# A client's lag matters past both. The share is of a time that it measures.
+MAX_LAG_S, MAX_LAG_SHARE = (0.01, 0.05)
 AUDIBLE_STALL_S = 0.1  # a player's own buffer hides a shorter one
 NO_CONTENT = (
     "No real scoring model has compared what the outputs show. For a pass, run `genbench score RUN` with "
@@ -279,7 +277,8 @@ def performance(folder: RunFolder) -> Performance:
     }
     energy, telemetry = timing.usage.energy, timing.usage.telemetry
     samples = [folder.samples[line.index] for line in made]
-    resized = any(one.inputs.keys() & {"width", "height"} for one in (*samples, *traffic.arrivals))
+    inputs = [one.inputs for one in samples] + [one.inputs for one in traffic.arrivals]
+    resized = any(one.keys() & {"width", "height"} for one in inputs)
     clips = any(one.seconds for one in samples)
     task = TASKS[folder.run.settings.workload]
     times = {name: limits.times(folder.run, failures.as_slowest(timed), name) for name in task.measures}

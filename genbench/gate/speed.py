@@ -92,7 +92,10 @@ def load_of(traffic: Traffic) -> dict[str, float | str | None]:
         return {"--samples-per-query": traffic.samples_per_query}
     if traffic.scenario == "server":
         held = {} if traffic.target_qps else dict(traffic.limits)  # they decide the rate that is searched for
-        load = {"--target-qps": traffic.target_qps, "--latency-bound": held.pop(SERVER_LIMIT, None)}
+        load: dict[str, object] = {
+            "--target-qps": traffic.target_qps,
+            "--latency-bound": held.pop(SERVER_LIMIT, None),
+        }
         return load | {f"--limit {name}": bound for name, bound in held.items()}
     own = {"--concurrency": traffic.concurrency, "--traffic": traffic.replayed}
     return {flag: value for flag, value in own.items() if value}
@@ -367,9 +370,8 @@ def drift(run: Run, timed: Sequence[Finished]) -> float | None:
         # Among equals, each late sample gets an early one of its own.
         early = int((np.abs(gaps).max(axis=1) + 1e-9 * (np.arange(third) != late + third)).argmin())
         if np.abs(gaps[early]).max() <= math.log(ALIKE):
-            change = (
-                seconds[late] - seconds[early]
-            )  # of which size explains anything from none to its own ratio
+            # Size explains a part of this change, anything from none to its own ratio.
+            change = seconds[late] - seconds[early]
             changes.append(change - np.clip(change, min(0, gaps[early].min()), max(0, gaps[early].max())))
     if len(changes) < MIN_DRIFT_PAIRS:
         return None

@@ -26,11 +26,8 @@ COLOUR_PIXELS = 1 << 16
 EDGE_LEVELS = 4  # a larger step counts as this much, so that a faint seam outweighs the edges of things
 BLOCK_PERIOD, ANY_PHASE_PERIOD = 16, 128  # pixels
 SEGMENT = 16  # pixels of a seam that step the same way, where texture steps both ways and cancels
-PATCH, FLAT_LEVELS, BORDER_LEVELS = (
-    8,
-    3,
-    12,
-)  # a dead patch's side in pixels, its range, and the step at its border
+# A dead patch's side in pixels, its range, and the step at its border.
+PATCH, FLAT_LEVELS, BORDER_LEVELS = (8, 3, 12)
 FRAMES = 6  # of a video, evenly spaced from the first to the last
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 

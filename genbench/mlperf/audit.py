@@ -19,9 +19,9 @@ from genbench.mlperf import benchmarks, findings
 from genbench.models.base import Family
 from genbench.report import run_page
 from genbench.run import attempts, driver, model_choice, resume, timing
+from genbench.run.drafts import now
 from genbench.run.driver import Driver
 from genbench.run.loadgen import HEADROOM, OFFLINE_SLACK, Completed
-from genbench.run.plan import now
 from genbench.run.writer import TooManyBroken, Writer
 
 log = logging.getLogger(__name__)

@@ -225,9 +225,8 @@ def _responses(folder: RunFolder) -> Iterator[str]:
         or not derive.outputs_are_made(folder, folder.history())
     ):
         return
-    earlier = list(
-        logs.parent.glob("accuracy-superseded-*")
-    )  # of the outputs that were made for early checks
+    # Of the outputs that were made for early checks.
+    earlier = list(logs.parent.glob("accuracy-superseded-*"))
     logged = {response for one in (*earlier, logs) for response in loadgen_log.responses(one)}
     logged |= {(place, content_digest(bytes.fromhex(data))) for place, data in logged}  # of token ids
     places = {index: place for place, index in enumerate(sorted({line.index for line in lines}))}

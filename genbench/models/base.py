@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -65,19 +65,17 @@ class Output:
     data: np.ndarray | str | bytes | None
     problem: str | None = None  # what the system itself saw go wrong, such as NaN before the cast to uint8
     tokens: int | None = None
+    _: KW_ONLY
     token_ids: Sequence[int] = ()  # of a reply, with its EOS, where the system gives them
     counts: dict[str, int] = field(default_factory=dict)  # such as prompt_tokens and cached_tokens
     stages_s: dict[str, float] = field(default_factory=dict)  # this sample's share of its batch's time
     work: Work = field(default_factory=Work)
     cut_off: bool = False  # by the limit on tokens
-    token_ends: Sequence[
-        int
-    ] = ()  # of a text that was counted afterwards: the characters up to each token's end
+    # Of a text that was counted afterwards: the characters up to each token's end.
+    token_ends: Sequence[int] = ()
     skipped_s: float = 0  # its share of the time of the passes that an abridged warm-up left out
     failed: bool = False  # the problem is an error or a timeout, which a limit on the error rate may allow
-    stages: "dict[str, StageOutput]" = field(
-        default_factory=dict
-    )  # of a pipeline, whose data is the last one's
+    stages: "dict[str, StageOutput]" = field(default_factory=dict)  # of a pipeline; `data` is the last's
     fed: Fed | None = None
     pending: "Callable[[], Output] | None" = None  # converts a user's output, once the clock has stopped
 

@@ -24,18 +24,16 @@ from genbench.tasks.audio import SAMPLE_RATE_HZ
 from genbench.tasks.base import Task
 from genbench.tasks.pipeline import Value
 
-MAX_HELD_BYTES = (
-    1 << 20
-)  # a larger recorded output waits on disk, as all the timed samples are loaded at once
+# A larger recorded output waits on disk, as all the timed samples are loaded at once.
+MAX_HELD_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
 class PipelineRequest(Request):
     recorded: Mapping[str, Value] = field(default_factory=dict)  # read in place of those stages' own outputs
     fed: Fed | None = None
-    reference: dict[str, Any] = field(
-        default_factory=dict
-    )  # the sample's, which is recorded and sent to no stage
+    # The sample's, which is recorded and sent to no stage.
+    reference: dict[str, Any] = field(default_factory=dict)
 
     @staticmethod
     def of(request: Request) -> "PipelineRequest":

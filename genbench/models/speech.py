@@ -92,7 +92,7 @@ def output(transcripts: Sequence[Transcript], stages_s: dict[str, float]) -> Out
         " ".join(text for text in texts if text),
         None if all(finite) else "came from NaN scores: try a wider --dtype",
         tokens,
-        stages_s,
-        Work(passes={"encoder": len(texts)} | ({} if tokens is None else {"decoder": tokens})),
-        any(cut_off),
+        stages_s=stages_s,
+        work=Work(passes={"encoder": len(texts)} | ({} if tokens is None else {"decoder": tokens})),
+        cut_off=any(cut_off),
     )

@@ -13,7 +13,7 @@ from genbench.core.store import RunFolder, content_sha256
 from genbench.gate import derive
 from genbench.hardware import machine
 from genbench.models.base import Family
-from genbench.run.plan import now
+from genbench.run.drafts import now
 
 log = logging.getLogger(__name__)
 

@@ -222,8 +222,8 @@ class Exchange(ABC):
             logged = self.respond(job, end, now)
             if job.sample:
                 times = job.at - self.first_issue, now - job.at, job.chunks
-                how = logged, job.varied, job.late_s, job.turn
-                self.deliver(Completed(job.sample, end.resolved(), job.query, *times, *how))
+                how = job.varied, job.late_s, job.turn
+                self.deliver(Completed(job.sample, end.resolved(), job.query, *times, logged, *how))
             self.library.release(job.place)
             with self.changed:
                 self.unsettled -= 1

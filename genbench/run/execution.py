@@ -39,9 +39,8 @@ def run(
 ) -> Ended:
     """Plan a new run and carry it out."""
     with summaries.expected(options.summary, options.output):
-        resolve.check_options(
-            task, options
-        )  # before torch is imported, so that a mistake is reported at once
+        # Before torch is imported, so that a mistake is reported at once.
+        resolve.check_options(task, options)
         if task == PIPELINE:
             pipeline_file.read(options.pipeline)
         if options.output:

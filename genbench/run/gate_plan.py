@@ -85,9 +85,8 @@ def fetch_scoring(run: Run, device: str | None = None) -> tuple[Run, list[str]]:
         except InputError as error:
             if not optional or (checker.name == checks.CONTENT and run.scoring.alignment_model):
                 raise
-            reasons[checker.name] = re.sub(
-                r" \(.*\)(?=\. )", "", str(error)
-            )  # without an HTTP library's words
+            # Without an HTTP library's words.
+            reasons[checker.name] = re.sub(r" \(.*\)(?=\. )", "", str(error))
     run = run.with_stage(scoring=run.scoring.replace(left_out=tuple(reasons)))
     if run.baseline and run.origin and run.baseline != run.shipped_baseline:
         wanted, device = checkers_of(task, run.scoring), device or run.settings.device

@@ -23,7 +23,15 @@ from genbench.core.records import Deviation, Sample, Settings, Traffic
 from genbench.core.store import RunFolder, write_whole
 from genbench.hardware import machine
 from genbench.models import profiles
-from genbench.run import gate_plan, memory, model_choice, plan, resolve, selection
+from genbench.run import gate_plan, memory, model_choice, resolve, selection
+from genbench.run.drafts import (
+    Plan,
+    PlannedStage,
+    new_folder,
+    read_draft,
+    record,
+    stage_of,
+)
 from genbench.run.writer import inspect_file
 from genbench.tasks import embedded, media
 from genbench.tasks.base import Task
@@ -36,18 +44,18 @@ COUNTED = re.compile(r"(?P<prefix>.+)_(?P<counter>[0-9]{5,})_?")  # ComfyUI_0000
 REPEATED = re.compile(r"(?P<prompt>.+)-(?P<repeat>[0-9]{1,3})", re.DOTALL)  # as VBench names its videos
 
 
-def prepare(name: str, source: Path, options: Options, command: str) -> tuple[plan.Plan, Files]:
+def prepare(name: str, source: Path, options: Options, command: str) -> tuple[Plan, Files]:
     """Return the run, and the files that claim to be each sample's output."""
     resolve.check_options(name, options)
     if not source.is_dir():
         raise InputError(f"{source} is not a folder. Name the one that holds the outputs.")
     profile = profiles.default(name) if options.profile == "auto" else profiles.load(name, options.profile)
-    path = plan.new_folder(options, f"{name}-scored")
+    path = new_folder(options, f"{name}-scored")
     here = machine.describe()
     settings = resolve.settings(profile, options, machine.choose_device(options.device, here))
     task = model_choice.create_family(settings, profile, imported=True).task
     untimed = Traffic(scenario="offline", mode="accuracy")
-    draft = plan.read_draft(profile, settings, untimed, replace(options, mode="accuracy"), here)
+    draft = read_draft(profile, settings, untimed, replace(options, mode="accuracy"), here)
     scored = selection.first(selection.order(draft.given.samples), options.samples)
     files, warnings = match(source, draft.given.samples, task, options.repeats)
     for warning in warnings:
@@ -61,15 +69,15 @@ def prepare(name: str, source: Path, options: Options, command: str) -> tuple[pl
     unknown = Deviation(
         text="outputs: made by another tool, with a model and settings that cannot be checked"
     )
-    planned = plan.PlannedStage(plan.stage_of(draft, choice), choice, [unknown], warnings)
-    run = plan.record(draft, planned, command, imported=True)
+    planned = PlannedStage(stage_of(draft, choice), choice, [unknown], warnings)
+    run = record(draft, planned, command, imported=True)
     memory.check_disks(
         [(path, sum(paths[0].stat().st_size for paths in files.values()), "name another --output")]
     )
     run, unscored = gate_plan.fetch_scoring(run)
     for warning in unscored:
         log.warning("%s", warning)
-    return plan.Plan(run.replace(warnings=[*run.warnings, *unscored]), choice.family, path), files
+    return Plan(run.replace(warnings=[*run.warnings, *unscored]), choice.family, path), files
 
 
 def _as_found(settings: Settings, paths: Sequence[Path]) -> Settings:

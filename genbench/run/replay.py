@@ -56,7 +56,7 @@ def plan(
     given = [task.sizes(sample.with_inputs(**inputs) if inputs else sample) for sample, inputs in sent]
     replay = Replay(
         name=log.name,
-        start=log.start and log.start.isoformat(timespec="seconds"),
+        start=log.start.isoformat(timespec="seconds") if log.start else None,
         span_s=log.span_s,
         rate_scale=options.rate_scale or 1,
         requests=len(log),

@@ -70,8 +70,8 @@ def report(points: Sequence[Point], option: str) -> Iterator[Block]:
     for name in names:
         shown = [[(one, at) for one in curve if (at := _place(one, name))] for curve in curves.values()]
         lines = [
-            Line([at for _, at in curve], *pair)
-            for curve, *pair in zip(shown, curves, range(len(curves)), strict=True)
+            Line([at for _, at in curve], label, colour)
+            for colour, (curve, label) in enumerate(zip(shown, curves, strict=True))
         ]
         dots = [
             Dot(

@@ -257,7 +257,7 @@ def _conclude(series: Series, values: Mapping[str, Given]) -> Ended:
     verdicts = {result.verdict for result in results.values() if result}
     passes = [exit_code(one, False) for one in results.values() if one and one.verdict == "pass"]
     code = series.stop_code or (3 if "incomplete" in verdicts else min(passes, default=1) if verdicts else 2)
-    fields = {"folder": str(root), "fastest": fastest, "points": series.rows("point")}
+    fields: dict[str, object] = {"folder": str(root), "fastest": fastest, "points": series.rows("point")}
     fields |= {"highest_load": {load: best.load} if best else None} if load else {}
     return Ended(StudyResult(root.absolute(), results, fastest), code, fields, report, [verdict])
 

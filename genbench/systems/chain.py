@@ -12,7 +12,7 @@ from concurrent.futures import wait
 from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from genbench import systems
 from genbench.core import threads
@@ -109,14 +109,13 @@ class ChainSystem:
                 startups[stage.member.name] = self._load(stage)
             except Exception as error:
                 raise _named(error, stage, "while loading")  # noqa: B904, as it keeps the cause
+        notes: dict[str, Any] = {
+            key: [f"{name}: {text}" for name, one in startups.items() for text in getattr(one, key)]
+            for key in ("optimisations", "left_out", "failed", "warnings")
+        }
+        accelerators = sum(device != "cpu" for device in self.family.devices)
         return Startup(
-            load_s=time.perf_counter() - began,
-            accelerators=sum(device != "cpu" for device in self.family.devices),
-            stages=startups,
-            **{
-                key: [f"{name}: {text}" for name, one in startups.items() for text in getattr(one, key)]
-                for key in ("optimisations", "left_out", "failed", "warnings")
-            },
+            load_s=time.perf_counter() - began, accelerators=accelerators, stages=startups, **notes
         )
 
     def submit(self, jobs: Sequence[Job]) -> None:
@@ -256,8 +255,9 @@ class ChainSystem:
 
     def _swapped(self, stage: _Stage, took_s: float, failure: BaseException | None) -> None:
         stage.loading, stage.swap_s = False, took_s
-        for visit in list(stage.waiting) if failure else ():
-            self._finish(visit.flight, _named(failure, stage, "while loading again"))
+        if failure:
+            for visit in list(stage.waiting):
+                self._finish(visit.flight, _named(failure, stage, "while loading again"))
 
     def _chunk(self, stage: _Stage, visit: _Visit, chunk: Chunk) -> None:
         visit.chunks.append((time.perf_counter() - visit.started, chunk.size))
@@ -350,9 +350,8 @@ def _named(error: BaseException, stage: _Stage, when: str) -> BaseException:
     """Return the error with the stage's name in its message."""
     lead = f"Stage {stage.member.name} failed {when}."
     if isinstance(error, GenbenchError):
-        named: BaseException = type(error)(
-            f"{lead} {error}"
-        )  # a batch shares one error, so it is not changed
+        # A batch shares one error, so it is not changed.
+        named: BaseException = type(error)(f"{lead} {error}")
         named.__dict__, named.__cause__ = vars(error), error.__cause__
         return named
     cause = "It ran out of memory" if machine.is_out_of_memory(error) else f"It raised {summarise(error)}"

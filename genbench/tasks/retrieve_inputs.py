@@ -119,7 +119,7 @@ def load(source: str, folder: str, documents: Mapping[str, str]) -> InputSet:
         choose_column(rows, SOURCES),
     )
     names, words = _names(documents), cache(lambda name: comparable(documents[name]))
-    samples, unquoted = [], []
+    samples, unquoted = list[Sample](), []
     for row in rows:
         if not 0 < len(question := row.text(asked)) <= MAX_QUESTION_CHARACTERS:
             raise InputError(
@@ -169,7 +169,7 @@ def _named_documents(row: Row, column: str | None, names: Mapping[str, set[str]]
     else:
         text = row.text(column)
         given = [text] if text.casefold() in names else re.split(r"[;|\n]", text)
-    found = []
+    found: list[str] = []
     for name in filter(None, (" ".join(one.replace("\\", "/").split()) for one in given)):
         parts = PurePosixPath(name.casefold()).parts
         # A path may begin with the folder itself, or with those above it.

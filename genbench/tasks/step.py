@@ -92,7 +92,7 @@ class Step(Task):
             self._forms[self.kind_of(data)].save(data, path)
 
     def read(self, path: Path) -> Any:
-        kind = next((kind for kind, task in FORMS.items() if task.suffix == path.suffix), "text")
+        kind: Kind = next((kind for kind, task in FORMS.items() if task.suffix == path.suffix), "text")
         if kind == "video":  # at whatever rate it has
             return media.read_video(path).rgb()
         return path.read_bytes().decode(errors="replace") if kind == "text" else self._forms[kind].read(path)

@@ -221,9 +221,8 @@ def _samples(path: Path, chats: Sequence[Chat]) -> Iterator[Sample]:
             inputs = {"prompt": prompt, "messages": history if len(history) > 1 else None, "tools": tools}
             if recorded:
                 inputs |= {"conversation": chat.name or str(number), "turn": turn}
-            right, *others = chat.answers or [
-                "" if recorded or "tool_calls" in reply else reply.get("content")
-            ]
+            said = "" if recorded or "tool_calls" in reply else reply.get("content") or ""
+            right, *others = chat.answers or [said]
             reference = {"text": right, "other_texts": others, "tool_calls": reply.get("tool_calls")}
             yield Sample(
                 index=index,

@@ -144,9 +144,8 @@ def _to_simplified() -> Callable[[str], str]:
 
 @cache
 def _english_normaliser() -> Callable[[str], str]:
-    return lru_cache(2)(
-        whisper_module("normalizers").EnglishTextNormalizer()
-    )  # an output may equal its reference
+    # An output may equal its reference.
+    return lru_cache(2)(whisper_module("normalizers").EnglishTextNormalizer())
 
 
 @cache

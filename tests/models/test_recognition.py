@@ -36,9 +36,8 @@ class Novel(Family):
 def test_mlperfs_families_keep_the_profile_that_auto_chooses(tmp_path):
     for task, architecture in (("video", "wan-mini"), ("image", "sdxl-mini")):
         chosen = choose(task, random_weights.build(architecture))
-        assert chosen == profiles.load(task, "mini").replace(
-            judges="mlperf"
-        )  # a user's model gets real scores
+        # A user's model gets real scores.
+        assert chosen == profiles.load(task, "mini").replace(judges="mlperf")
     whisper = folder(tmp_path, config={"model_type": "whisper"})
     assert choose("speech", whisper) == profiles.load("speech", "mini")
 

@@ -196,8 +196,7 @@ def test_the_decision_fits_a_phone_and_the_first_printed_sheet(toy, tmp_path, vi
     assert page.locator("svg").first.locator("title").count() == page.locator("ol li").count() > 0
     assert opened.fits(375)
     page.emulate_media(media="print")
-    page.set_viewport_size(
-        {"width": 717, "height": 979}
-    )  # A4's width and Letter's height, inside the margins
+    # A4's width and Letter's height, inside the margins.
+    page.set_viewport_size({"width": 717, "height": 979})
     page.evaluate("document.querySelector('.halves').scrollIntoView({block: 'nearest'})")
     assert page.evaluate("scrollY") == 0

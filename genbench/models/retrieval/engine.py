@@ -136,8 +136,9 @@ class SearchEngine(BatchEngine):
             "", ["The first call builds the kernels, which ingestion should not be timed with."]
         ).shape[1]
         if generation.index == "hnsw":
-            self.index = faiss.IndexHNSWFlat(width, HNSW_LINKS, faiss.METRIC_INNER_PRODUCT)
-            self.index.hnsw.efConstruction, self.index.hnsw.efSearch = HNSW_BUILD_DEPTH, HNSW_SEARCH_DEPTH
+            graph = faiss.IndexHNSWFlat(width, HNSW_LINKS, faiss.METRIC_INNER_PRODUCT)
+            graph.hnsw.efConstruction, graph.hnsw.efSearch = HNSW_BUILD_DEPTH, HNSW_SEARCH_DEPTH
+            self.index: faiss.Index = graph
         else:
             self.index = faiss.IndexFlatIP(width)
 

@@ -105,7 +105,9 @@ class Retriever(Family):
             model
         )
         embedder = Embedder(encoder, _pooling(model), normalised, *(prefix or "" for prefix in self.prefixes))
-        reranker = self.reranker and network(self.reranker, "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING")
+        reranker = (
+            network(self.reranker, "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING") if self.reranker else None
+        )
         return SearchEngine(embedder, reranker, self.generation, placement.device)
 
 

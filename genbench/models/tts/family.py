@@ -23,9 +23,8 @@ WHOLE = Files(
 )
 WORKING_GB = 1
 VOCODER = "microsoft/speecht5_hifigan"  # SpeechT5 writes only a spectrogram
-NOT_VOICES = re.compile(
-    "Musicgen|Omni|Seamless|FastSpeech"
-)  # the pipeline does not make them read a text aloud
+# The pipeline does not make them read a text aloud.
+NOT_VOICES = re.compile("Musicgen|Omni|Seamless|FastSpeech")
 OWN_LIMITS = ("bark", "speecht5")  # a limit on tokens means another thing to them
 TOKENS_PER_S = 100  # more than any of the codecs writes
 

@@ -29,7 +29,17 @@ from genbench.core.store import RunFolder
 from genbench.hardware import machine
 from genbench.models.base import Family
 from genbench.models.pipeline import PipelineFamily
-from genbench.run import baselines, gate_plan, memory, model_choice, parsing, plan, remote, resolve, selection
+from genbench.run import baselines, gate_plan, memory, model_choice, parsing, remote, resolve, selection
+from genbench.run.drafts import (
+    Draft,
+    Plan,
+    PlannedStage,
+    counts,
+    new_folder,
+    now,
+    plan_stage,
+    with_replay,
+)
 from genbench.run.pipeline import file as pipeline_file
 from genbench.run.pipeline.file import Entry, PipelineFile
 from genbench.run.pipeline.stages import find_recorded
@@ -42,12 +52,12 @@ log = logging.getLogger(__name__)
 SETS = ("dataset", "prompts")
 
 
-def make(given: Options, command: str) -> plan.Plan:
+def make(given: Options, command: str) -> Plan:
     """Return the plan of a pipeline, still without the hashes of its models and its scoring models."""
     file = pipeline_file.read(given.pipeline)
     options = _with(given, file.options, PIPELINE, replacing=False)
     own = [_options_of(entry, options) for entry in file.entries]
-    here, path = machine.describe(), plan.new_folder(options, f"{PIPELINE}-{file.path.stem}")
+    here, path = machine.describe(), new_folder(options, f"{PIPELINE}-{file.path.stem}")
     resolved = [_resolved(*pair, here) for pair in zip(file.entries, own, strict=True)]
     whole = Profile(
         name=file.path.stem, workload=PIPELINE, inputs="", samples=min(one.samples for one, _ in resolved)
@@ -61,7 +71,7 @@ def make(given: Options, command: str) -> plan.Plan:
             generation = settings.generation.replace(fps=resolved[place - 1][1].generation.fps)
             resolved[place] = profile, settings.replace(generation=generation)
     found, inputs = _read_inputs(file, options, *resolved[0])
-    traffic, found = plan.with_replay(tasks.create(resolved[0][1]), PIPELINE, traffic, found, options)
+    traffic, found = with_replay(tasks.create(resolved[0][1]), PIPELINE, traffic, found, options)
     drafts, planned = [], []
     for entry, chosen, (profile, settings) in zip(file.entries, own, resolved, strict=True):
         with entry.table.blamed():
@@ -73,19 +83,19 @@ def make(given: Options, command: str) -> plan.Plan:
                 scoring = scoring.replace(metrics=(*scoring.metrics, "sameness"))
             stage_set = replace(found, samples=samples)
             drafts.append(
-                plan.Draft(chosen, here, profile, settings, traffic, stage_set, named, scoring, None, None)
+                Draft(chosen, here, profile, settings, traffic, stage_set, named, scoring, None, None)
             )
-            planned.append(plan.plan_stage(drafts[-1], model_choice.user_code(chosen)))
+            planned.append(plan_stage(drafts[-1], model_choice.user_code(chosen)))
             if not (family := planned[-1].choice.family).settings.endpoint:
                 family.check_samples(samples)
     stages, families = _linked(file, planned, here), [one.choice.family for one in planned]
     last = replace(drafts[-1], options=options, profile=whole, given=found, inputs=inputs)
     if options.baseline:
         last, stages = _with_baseline(last, stages)
-    timed, scored = plan.counts(last, False, [last.baseline] if last.baseline else [])
+    timed, scored = counts(last, False, [last.baseline] if last.baseline else [])
     used = sorted({*timed, *scored})
     run = Run(
-        created=plan.now(),
+        created=now(),
         command=command,
         stages=[*(_only(stage, used) for stage in stages), _as_a_whole(whole, stages)],
         pipeline=str(file.path.resolve()),
@@ -118,10 +128,10 @@ def make(given: Options, command: str) -> plan.Plan:
         )
         for stage, family, draft in zip(run.links, families, drafts, strict=True)
     ]
-    return plan.Plan(run, PipelineFamily(run.stages, families, path), path, parts)
+    return Plan(run, PipelineFamily(run.stages, families, path), path, parts)
 
 
-def _warnings(stages: Sequence[Stage], planned: Sequence[plan.PlannedStage]) -> Iterator[tuple[str, str]]:
+def _warnings(stages: Sequence[Stage], planned: Sequence[PlannedStage]) -> Iterator[tuple[str, str]]:
     return ((stage.name, text) for stage, one in zip(stages, planned, strict=True) for text in one.warnings)
 
 
@@ -268,7 +278,7 @@ def _likely(file: PipelineFile, step: Entry, reader: Entry, task: Task) -> Kind:
     return next(kind for kind in (*before[:1], *task.takes.values()) if kind in task.takes.values())
 
 
-def _linked(file: PipelineFile, planned: Sequence[plan.PlannedStage], here: Machine) -> list[Stage]:
+def _linked(file: PipelineFile, planned: Sequence[PlannedStage], here: Machine) -> list[Stage]:
     """Return the stages' records, each with what it waits for and the devices on which it takes turns."""
     sizes = [_memory_bytes(entry, one) for entry, one in zip(file.entries, planned, strict=True)]
     devices = [_devices(one.stage.settings) for one in planned]
@@ -304,7 +314,7 @@ def _devices(settings: Settings) -> list[str]:
     )
 
 
-def _memory_bytes(entry: Entry, planned: plan.PlannedStage) -> tuple[float, float]:
+def _memory_bytes(entry: Entry, planned: PlannedStage) -> tuple[float, float]:
     """Return what a stage's model holds on each of its devices, and what it needs besides while it works."""
     family, settings = planned.choice.family, planned.stage.settings
     if entry.link.memory_bytes or settings.endpoint or settings.user_engine:
@@ -330,7 +340,7 @@ def _as_a_whole(profile: Profile, stages: Sequence[Stage]) -> Stage:
     return Stage(name=PIPELINE, profile=profile, settings=settings, scoring=last.scoring)
 
 
-def _with_baseline(draft: plan.Draft, stages: Sequence[Stage]) -> tuple[plan.Draft, list[Stage]]:
+def _with_baseline(draft: Draft, stages: Sequence[Stage]) -> tuple[Draft, list[Stage]]:
     """Read the baseline, and note in each stage the outputs that it recorded."""
     options = draft.options
     speed_gated = None if options.max_slowdown is None else draft.traffic
@@ -343,7 +353,11 @@ def _with_baseline(draft: plan.Draft, stages: Sequence[Stage]) -> tuple[plan.Dra
         assert stage.link and theirs.link
         _check_scoring(stage, scores, earlier.path)
         own = {index: line.stages[stage.name] for index, line in lines.items()}
-        recorded = {index: Recorded(file=one.file, sha256=one.sha256) for index, one in own.items()}
+        recorded = {
+            index: Recorded(file=one.file, sha256=one.sha256)
+            for index, one in own.items()
+            if one.file and one.sha256
+        }
         # Where the baseline was itself fed recorded outputs, its figures are for those.
         linked.append(stage.replace(link=stage.link.replace(recorded=recorded | theirs.link.recorded)))
     return replace(draft, baseline=scores, origin=origin), linked

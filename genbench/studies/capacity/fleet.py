@@ -47,13 +47,11 @@ class Pool(Record):
     reason: str | None = None  # why there is none
     best: Figures = Field(default_factory=dict)  # with as many machines as are of any use
     curve: list[Fleet] = Field(default_factory=list)  # fixed fleets of several sizes, the smallest first
-    scaled: list[Fleet] = Field(
-        default_factory=list
-    )  # those with machines on demand that hold every limit, the smallest base first
+    # Those with machines on demand that hold every limit, the smallest base first.
+    scaled: list[Fleet] = Field(default_factory=list)
     unscaled: str | None = None  # why none of those is without a base
-    busy_hours_per_day: dict[str, float] = Field(
-        default_factory=dict
-    )  # of a fully loaded machine, by workload
+    # Of a fully loaded machine, by workload.
+    busy_hours_per_day: dict[str, float] = Field(default_factory=dict)
 
     @property
     def fixed(self) -> Fleet | None:

@@ -314,7 +314,8 @@ def _batches(
     if sum(len(group) for group in groups if len(group) > 1) <= (_levels(starts, ends, True) > 1).sum() / 2:
         return None
     groups.sort(key=lambda group: issued[group].max())
-    begun = _starts(*np.transpose([(issued[group].max(), ends[group].max()) for group in groups]), workers)
+    filled, ended = np.transpose([(issued[group].max(), ends[group].max()) for group in groups])
+    begun = _starts(filled, ended, workers)
     starts, sizes = starts.copy(), np.zeros(len(ends), int)
     for group, start in zip(groups, begun, strict=True):
         starts[group], sizes[group] = start, len(group)

@@ -130,9 +130,8 @@ def _queues(services: Sequence[Service]) -> list[Queue]:
         batch = queue.servers * queue.batch // workers
         full = workers * batch / queue.capacity(1)  # a full batch's time, over that of one request alone
         queues.append(Queue(workers, batch, (full - 1) / max(batch - 1, 1), swap_s=queue.swap_s))
-        slowest = max(
-            slowest, full if batch == 1 else 1
-        )  # workers that slow each other do so for every model
+        # Workers that slow each other do so for every model.
+        slowest = max(slowest, full if batch == 1 else 1)
     return [replace(queue, slowdown=tuple(np.linspace(1, slowest, workers).tolist())) for queue in queues]
 
 

@@ -311,7 +311,7 @@ def _offers(decision: Decision) -> Iterator[Block]:
         scales = decision.simulated and bill.always_on < bill.most
         fleet = f"{bill.always_on:,} to {bill.most:,}" if scales else f"{bill.most:,}"
         hours = f"{roughly(bill.on_demand_hours_per_day)} h a day" * bool(bill.on_demand_hours_per_day)
-        cells = [
+        cells: list[blocks.Text | Cell] = [
             Cell(one.name, ["not tried" * one.published]),
             how + more,
             _price(bill),

@@ -27,9 +27,9 @@ class Demand(Record):
     limits: Limits = Field(default_factory=dict)
     peak: float | None = None  # the busiest hour's volume over the mean hour's
     traffic: str | None = None  # the path of a request log, which takes the place of those two
-    shares_traffic: bool = Field(False, exclude=True)  # with the plan's other workloads
-    suite: Path | None = Field(None, exclude=True, repr=False)  # that has a copy of the log
-    requests: Any = Field(None, exclude=True, repr=False)  # its RequestLog, once that has been read
+    shares_traffic: bool = Field(default=False, exclude=True)  # with the plan's other workloads
+    suite: Path | None = Field(default=None, exclude=True, repr=False)  # that has a copy of the log
+    requests: Any = Field(default=None, exclude=True, repr=False)  # its RequestLog, once that has been read
 
     @computed_field  # type: ignore[prop-decorator]
     @property

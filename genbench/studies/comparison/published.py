@@ -40,9 +40,8 @@ NEW_COLUMNS = {
 }
 SCENARIOS = {theirs.lower(): ours for ours, theirs in LOADGEN_SCENARIOS.items()}
 LATENCY_UNITS_S = {"Latency (s)": 1, "Latency (ms)": 1e-3}
-MISLABELLED_FP8 = re.compile(
-    r"^v6\.0 wan.*_TRT$"
-)  # by round, model and platform: their configurations say FP8
+# By round, model and platform: their configurations say FP8.
+MISLABELLED_FP8 = re.compile(r"^v6\.0 wan.*_TRT$")
 WALL_POWER = "the whole system at the wall, as MLPerf measures it"
 
 

@@ -23,11 +23,8 @@ from genbench.tasks.base import Task
 
 MAX_FIELDS_NAMED = 4
 IDENTITY = ("workload", "scenario", "model", "inputs", "division")
-SWEPT = (
-    "steps",
-    "division",
-    "concurrency",
-)  # a sweep's points may differ in these, since one baseline gates them all
+# A sweep's points may differ in these, since one baseline gates them all.
+SWEPT = ("steps", "division", "concurrency")
 # A run that misses only these checks still has valid outputs.
 LIMITS = {"threshold", "baseline", "latency", "speed", "memory"}
 
@@ -84,9 +81,8 @@ class Entry:
     score_against_best: Difference | None = None
     reference_for: list[str] = field(default_factory=list)  # the rows that had it as their baseline
     quality: Quality | None = None  # only across models
-    unbeaten_on: list[str] = field(
-        default_factory=list
-    )  # speed, cost: no row is better in that and in quality
+    # Speed, cost: no row is better in that and in quality.
+    unbeaten_on: list[str] = field(default_factory=list)
     flags: list[str] = field(default_factory=list)
     costs: list[Quote] = field(default_factory=list)  # the cheapest first
     break_even: BreakEven | None = None

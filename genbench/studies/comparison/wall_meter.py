@@ -182,9 +182,8 @@ def _joules(meter: Log, channel: np.ndarray, start: float, end: float, name: str
     """Return the energy between two times, from the readings that the mask `channel` selects."""
     clock = min(meter.clocks, key=lambda times: (np.abs(times - start).min(), np.ptp(times)))
     times, which = np.unique(clock[channel], return_inverse=True)
-    values = np.bincount(which, meter.values[channel]) / np.bincount(
-        which
-    )  # a clock coarser than the readings
+    # A clock coarser than the readings.
+    values = np.bincount(which, meter.values[channel]) / np.bincount(which)
     usual = float(np.median(np.diff(times))) if len(times) > 1 else 0
     slack = 0 if meter.is_counter else usual
     if times[0] - slack > start or times[-1] + slack < end:

@@ -151,7 +151,7 @@ def _term(row: Row, of_terms: Sequence[str], names: Sequence[str | None], remark
                 "reserved, or a length with its unit, such as 1 year."
             )
     words = [_term_words(row, column) for column in of_terms]
-    for column in () if any(words) else (*names, *remarks):
+    for column in () if any(words) else filter(None, (*names, *remarks)):
         term = terms.parse(text := cells.text(row, column))
         if column in remarks and term.says and term.is_reserved and term.rest:
             raise InputError(

@@ -134,7 +134,7 @@ def _workload(table: Table, shared: dict[str, Any]) -> Workload:
         with table.blamed(key):
             raise InputError(f"{key} is no option of a single workload. Leave it out.")
     options = table.without("task", "name", "daily_volume", *DEMAND).options(task)
-    demand = shared | own | {"shares_traffic": "traffic" in shared and "traffic" not in own}
+    demand: dict[str, Any] = shared | own | {"shares_traffic": "traffic" in shared and "traffic" not in own}
     if options.get("scenario") == "replay" and "traffic" in demand:
         options |= {"traffic": demand["traffic"]}
         options = ({"workload": name} if demand["shares_traffic"] else {}) | options

@@ -102,7 +102,7 @@ def _begin(
     together: bool,
 ) -> None:
     """Fit the plan to this machine, and write the suite's record."""
-    from genbench.run.plan import now
+    from genbench.run.drafts import now
     from genbench.studies.suite.arrangement import arrange
 
     for trial in root.glob(".trial-*"):  # which a kill has left

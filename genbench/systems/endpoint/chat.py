@@ -62,8 +62,8 @@ class _Usage(BaseModel):
 class _Timings(BaseModel):
     """llama.cpp's own, in milliseconds."""
 
-    prefill: float | None = Field(None, ge=0, validation_alias="prompt_ms")
-    decode: float | None = Field(None, ge=0, validation_alias="predicted_ms")
+    prefill: float | None = Field(default=None, ge=0, validation_alias="prompt_ms")
+    decode: float | None = Field(default=None, ge=0, validation_alias="predicted_ms")
 
 
 class _Event(BaseModel):
@@ -242,9 +242,8 @@ class TextExchange(Exchange):
         if len(self.client.key or "") >= SHORTEST_SECRET:
             whole = self.client.redact(whole)
         spent = usage.completion_tokens or 0
-        hidden = (
-            0 if text.reasoned else usage.reasoning_tokens or 0
-        )  # OpenAI's, which came before the first text
+        # OpenAI's, which came before the first text.
+        hidden = 0 if text.reasoned else usage.reasoning_tokens or 0
         output = self.counter.counted(
             Output(
                 whole,

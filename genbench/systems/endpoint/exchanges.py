@@ -82,9 +82,8 @@ class Route:
     flags: dict[str, str] = field(default_factory=dict)  # of those, the ones that the server is started with
     nested: tuple[str, ...] = ()  # the settings that go inside extra_params
     implied: dict[str, Any] = field(default_factory=dict)  # values that are asked for by leaving them out
-    derived: Callable[[Settings], dict[str, Any]] = (
-        lambda settings: {}
-    )  # fields that follow from the settings
+    # Fields that follow from the settings.
+    derived: Callable[[Settings], dict[str, Any]] = lambda settings: {}
     has_true_cfg: bool = False  # whether it takes some models' guidance only as true_cfg_scale
 
     def suited(self, settings: Settings) -> "Route":

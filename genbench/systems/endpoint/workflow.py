@@ -146,9 +146,8 @@ class Workflow:
         """Return the files that its loaders name, without their folders and suffixes."""
         loaders = [key for key, node in self.graph.items() if "loader" in node["class_type"].lower()]
         slots = [slot for name in MODEL_INPUTS for slot in self._slots(loaders, [name], str)]
-        names = (
-            PureWindowsPath(self.value(slot).partition("?")[0]).stem for slot in slots
-        )  # it may be a URL
+        # It may be a URL.
+        names = (PureWindowsPath(self.value(slot).partition("?")[0]).stem for slot in slots)
         return " + ".join(dict.fromkeys(names)) or None
 
     def unknown(self) -> list[str]:

@@ -315,9 +315,8 @@ def test_the_unet_copies_nothing_to_another_layout(monkeypatch):
         return counter.count, output
 
     after, actual = copies()
-    monkeypatch.setattr(
-        SdxlBlocks, "stacks", lambda self, network: []
-    )  # diffusers' own, and then its wrapper
+    # Diffusers' own, and then its wrapper.
+    monkeypatch.setattr(SdxlBlocks, "stacks", lambda self, network: [])
     monkeypatch.setattr(
         attention,
         "attend",

@@ -142,9 +142,8 @@ def test_a_looser_limit_forgives_only_the_latency(quality, eligible):
     row = row.model_copy(update={"raw": row.raw.model_copy(update={"checks": checks})})
     assert decided([row], OFFERS, [PLAN[0] | within(11)]).machines[0].eligible == eligible
     assert not decided([row], OFFERS, [PLAN[0] | within(9)]).machines[0].eligible
-    assert (
-        not decided([row], OFFERS, PLAN).machines[0].eligible
-    )  # its profile's limit, which no plan replaced
+    # Its profile's limit, which no plan replaced.
+    assert not decided([row], OFFERS, PLAN).machines[0].eligible
 
 
 def test_costs_whose_intervals_overlap_are_a_tie():

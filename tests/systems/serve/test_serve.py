@@ -253,9 +253,8 @@ def test_the_command_listens_on_loopback_until_it_is_stopped(http, tmp_path, eve
     try:
         until(lambda: "/v1" in said.read_text() or not process.is_alive())
         client = http(re.search(r"http://127\.0\.0\.1:\d+/v1", said.read_text())[0])
-        assert len(client.get("models").json()["data"]) == (
-            3 if every_task else 1
-        )  # the toy task has no route
+        # The toy task has no route.
+        assert len(client.get("models").json()["data"]) == (3 if every_task else 1)
         with ThreadPoolExecutor() as pool:
             both = [
                 pool.submit(client.post, "images/generations", json={"prompt": "a cat"}) for _ in range(2)
