@@ -175,7 +175,10 @@ def month(scratch: Path, count: str = "1000000") -> None:
         file.writelines(
             f"{at}Z,{size:.1f}\n" for at, size in zip(stamps, chance.gamma(4, 600, int(count)), strict=True)
         )
-    options, names = [*SLEEPING, "--profile", "mini", "--scenario", "single-stream"], "abcde"
+    options, names = (
+        [*SLEEPING, "--profile", "mini", "--model", "sleeping", "--scenario", "single-stream"],
+        "abcde",
+    )
     prices = ["system,price_per_hour,unit,currency,date"]
     for place, name in enumerate(names):
         baseline = ["--baseline", scratch / "a"] if place else []

@@ -108,6 +108,11 @@ class Startup(Record):
     held_bytes: int | None = None  # of such a stage: the memory that loading it took
     server: dict[str, str] = {}  # what an endpoint says of itself
 
+    def with_indexes_of(self, later: "Startup") -> "Startup":
+        """Return this with the ingestion of a later load of the same models."""
+        stages = {name: one.with_indexes_of(later.stages[name]) for name, one in self.stages.items()}
+        return self.replace(ingestion=later.ingestion, stages=stages)
+
 
 class ColdStart(Record):
     """The time from a new process to its first output, in its parts."""

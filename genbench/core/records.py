@@ -307,9 +307,8 @@ class Traffic(Record, TrafficOptions):  # type: ignore[misc]
     limits: dict[str, NonNegativeFloat] = {}  # see core/limits.py
     replay: Replay | None = None
     arrivals: list[Arrival] = []  # of the replay
-    in_turns: Literal[True] | None = (
-        None  # the samples are turns, and `concurrency` counts their conversations
-    )
+    # The samples are turns, and `concurrency` counts their conversations.
+    in_turns: Literal[True] | None = None
 
     @property
     def by_loadgen(self) -> bool:

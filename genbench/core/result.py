@@ -172,6 +172,7 @@ class StageResult(Record):
     seconds_per_request: float | None = None  # at the fullest load that it was seen under
     cost_share: float | None = None  # its share of the time of this machine's devices
     load_s: float | None = None
+    ingestion: Ingestion | None = None
     memory_bytes: int | None = None  # that loading it took
     slowdown: float | None = None  # against that stage of the baseline
     scores: dict[str, int | float] | None = None

@@ -277,7 +277,9 @@ class RunFolder:
         """The folder as its outputs are scored: for a pipeline, with the samples that its last stage was given."""
         if not (run := run or self.run).links:
             return self
-        return RunFolder(self.path, run.final.replace(samples=self._as_given(run.links[-1], self.kept())))
+        final = RunFolder(self.path, run.final.replace(samples=self._as_given(run.links[-1], self.kept())))
+        final.finished = self.finished  # so that its lines are parsed and held once
+        return final
 
     def _as_given(self, stage: Stage, lines: Mapping[int, Finished]) -> list[Sample]:
         samples, root = [], self.path.absolute()

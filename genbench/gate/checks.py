@@ -37,10 +37,9 @@ NO_REAL_SCORES = (
     "runs with --alignment-model, or with a profile that has real scoring models."
 )
 CLEARLY_WORSE = 3  # tolerances: a pass needs evidence that the loss is less than this
-GROSS_TOLERANCES = (
-    5  # a loss of over this, and over the metric's gross_loss, is not put down to a small sample
-)
-# unless it is within this many standard errors, as the samples that gained show them
+# A loss of over GROSS_TOLERANCES, and over the metric's gross_loss, is not put down to a small sample.
+# That holds unless it is within GROSS_NOISE standard errors, as the samples that gained show them.
+GROSS_TOLERANCES = 5
 GROSS_NOISE, SEEDED_GROSS_NOISE = 3, 6
 PLAINLY_ALIGNED = 0.8  # an early check fails only what is surely under this share, and no better than chance
 
@@ -53,9 +52,8 @@ class Context:
     timed: Sequence[int] = ()
     clusters: Mapping[int, int] = field(default_factory=dict)  # the prompt of each sample that is a repeat
     tolerances: Mapping[str, float] = field(default_factory=dict)
-    users_model: bool = (
-        False  # only a named baseline can vouch for it, so a pass needs the picture statistics
-    )
+    # Only a named baseline can vouch for it, so a pass needs the picture statistics.
+    users_model: bool = False
     random_scoring: bool = False  # and its scoring models have random weights, so a pass needs alignment too
 
     def tolerance(self, name: str) -> float | None:

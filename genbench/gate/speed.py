@@ -92,7 +92,7 @@ def load_of(traffic: Traffic) -> dict[str, float | str | None]:
         return {"--samples-per-query": traffic.samples_per_query}
     if traffic.scenario == "server":
         held = {} if traffic.target_qps else dict(traffic.limits)  # they decide the rate that is searched for
-        load: dict[str, object] = {
+        load: dict[str, float | str | None] = {
             "--target-qps": traffic.target_qps,
             "--latency-bound": held.pop(SERVER_LIMIT, None),
         }

@@ -106,6 +106,7 @@ def results(
             task=settings.workload,
             device=settings.endpoint or settings.device,
             load_s=loaded.load_s,
+            ingestion=loaded.ingestion,
             memory_bytes=loaded.held_bytes,
             slowdown=speed.slowdown(*_of_stage(timings, stage.name))[0] if timings else None,
         )

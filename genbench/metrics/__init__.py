@@ -23,9 +23,7 @@ class Metric:
     higher_is_better: bool = True
     tolerance: float | None = None  # the share of a baseline's score that may be lost; None: not compared
     two_sided: bool = False  # whether a gain of that much fails too
-    ceiling: float | None = (
-        None  # over which any run fails. It is a fault's share, which is shown only if not 0
-    )
+    ceiling: float | None = None  # of a fault's share, which is shown only if not 0. Over it, any run fails
     gross_loss: float = 0.12  # a share that even a small sample does not lose by chance
     by_sample: bool = True  # whether one sample's share of it is a figure worth showing
     parts: tuple[str, ...] = ()  # it is 100 times the mean of these metrics
@@ -33,9 +31,7 @@ class Metric:
     counts: tuple[str, str] | None = None  # of a percentage: the names under which its two terms are reported
     sufficient: bool = True  # whether it can give a pass on its own
     needs_reference: bool = False  # it is a distance to a set whose statistics must be downloaded
-    seeded: bool = (
-        False  # it varies between seeds, so its tolerance widens where the outputs are not the baseline's
-    )
+    seeded: bool = False  # it varies between seeds, so its tolerance widens where the outputs differ
     complement: str | None = None  # the name of 100% minus it, in which its limit is stated too
     replaces: str | None = None  # the metric that is not compared once --tolerance names this one
     # Set for a picture or motion statistic. Those are kept sample by sample, but are no column of a ScoreTable.
@@ -91,7 +87,9 @@ METRICS = {
         "Word accuracy", _SPOKEN, "%", tolerance=0.01, gross_loss=0.05, complement="WER", seeded=True
     ),
     "endings": Metric("Endings heard", _SPOKEN, "%", by_sample=False, sufficient=False),
-    "pace": Metric("Pace", _SPOKEN, " letters/s", tolerance=0.1, by_sample=False, sufficient=False),
+    "pace": Metric(
+        "Pace", _SPOKEN, " letters/s", tolerance=0.1, two_sided=True, by_sample=False, sufficient=False
+    ),
     "bandwidth": Metric("Bandwidth", _SPOKEN, " kHz", tolerance=0.1, by_sample=False, sufficient=False),
     "loops": replace(_FAULTS, label="Replies that loop"),
     "canned": replace(_FAULTS, label="Replies that copy another"),

@@ -20,7 +20,9 @@ def folder(name: str, role: str) -> Path:
     elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         found = _download(name, role)
     else:
-        raise InputError(f"Cannot use {name} as the {role} model: it is neither a folder nor a Hub id.")
+        raise InputError(
+            f"Cannot use {name} as the {role} model: it is neither a folder nor a Hub id. Name another."
+        )
     if not _files(found, WEIGHTS):
         raise InputError(
             f"Cannot use {name} as the {role} model: it has no model.safetensors, and genbench does not load "

@@ -32,7 +32,7 @@ from genbench.report.blocks import (
     Text,
 )
 from genbench.report.explanation import RunView, badge, headline_scores
-from genbench.report.numbers import count, named_score, seconds
+from genbench.report.numbers import count, figure, named_score, seconds
 from genbench.report.pages import kind_of
 
 TIMELINE_REQUESTS = 12
@@ -101,6 +101,14 @@ def _findings(view: RunView, whole: PipelineResult) -> Iterator[tuple[str, str]]
             ),
         )
         yield "Remainder", f"{seconds(whole.remainder_s)} of each request was in no stage and no queue."
+    for own in view.result.stages:
+        if indexed := own.ingestion:
+            documents = count(indexed.documents, "document")
+            took = f"{seconds(indexed.duration_s)} ({figure(indexed.documents_per_s)} documents/s)"
+            yield (
+                "Ingestion",
+                f"Before the timing, {own.name} indexed {documents} in {took}.",
+            )
     turns = [one.name for one in view.run.links if one.link and one.link.turns_on]
     devices = [device for one in view.run.links if one.link for device in one.link.turns_on]
     if len(devices) > len(set(devices)):

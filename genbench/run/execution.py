@@ -96,7 +96,9 @@ def time_beside(folder: RunFolder, options: Options, place: Path) -> None:
     with stoppable():
         from genbench.run import beside, model_choice, resume
 
-        family = resume.prepare(folder, model_choice.user_code(options), "time", options.workflow)
+        family = resume.prepare(
+            folder, model_choice.user_code(options), "time", options.workflow, options.pipeline
+        )
         beside.carry_out(folder, family, options.sample_timeout, place)
 
 

@@ -124,7 +124,7 @@ def _generate(
             with warmed_up(folder, family, timeout_s) as driver:
                 if attempt.startup:  # the first load is the one that a user waits for
                     indexed = driver.startup if timing.is_due(folder) else attempt.startup
-                    startup = attempt.startup.replace(ingestion=indexed.ingestion)  # that the timing searches
+                    startup = attempt.startup.with_indexes_of(indexed)  # that the timing searches
                     folder.amend_last("attempts", startup=startup, warm_up_s=attempt.warm_up_s)
                 else:
                     _project(folder, driver)

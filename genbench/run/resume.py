@@ -77,6 +77,8 @@ def prepare(
     if run.has_server and _needs_server(folder):
         changes += _server_changes(folder, family)
     if not changes:
+        for stage in run.stages if local else ():
+            tasks.create(stage.settings).documents()  # which raises if they have changed
         records = family.prepare() if local else {}
         if any(sample.media for sample in run.samples) and not run.imported:  # prompts are in the run itself
             changes += _input_changes(folder, family)

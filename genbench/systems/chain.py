@@ -66,6 +66,11 @@ class _Stage:
     swap_s: float = 0  # of the swap that its next request has waited for
     last_used: float = 0
 
+    @property
+    def removable(self) -> list["_Stage"]:
+        """The loaded rivals that can make room. One with an index stays, as its requests must search the timed one."""
+        return [one for one in self.rivals if one.system and not one.member.family.task.ingests]
+
 
 class _Ended(NamedTuple):
     at: float
@@ -164,9 +169,10 @@ class ChainSystem:
         family = stage.member.family
         while True:
             self._note_peaks()
-            held = sorted((one for one in stage.rivals if one.system), key=lambda one: one.last_used)
-            while held and sum(one.memory_bytes for one in (stage, *held)) > stage.member.link.room_bytes:
-                _unload(held.pop(0))
+            for rival in sorted(stage.removable, key=lambda one: one.last_used):
+                held = sum(one.memory_bytes for one in stage.rivals if one.system)
+                if stage.memory_bytes + held > stage.member.link.room_bytes:
+                    _unload(rival)
             before = machine.held_bytes(family.settings.device)
             stage.system = systems.create(family, as_stage=True)
             try:
@@ -284,7 +290,7 @@ class ChainSystem:
             return None
         if not isinstance(end, Output):
             if _make_room(stage, end):
-                for rival in stage.rivals if not stage.running else ():  # once all of its batch has failed
+                for rival in stage.removable if not stage.running else ():  # once all of its batch has failed
                     _unload(rival)
                 return stage.waiting.appendleft(replace(visit, chunks=[]))
             return self._finish(flight, _named(end, stage, f"on {self._called(flight)}"))
@@ -335,9 +341,7 @@ def _unload(stage: _Stage) -> None:
 
 def _make_room(stage: _Stage, error: BaseException) -> bool:
     """If memory ran out beside other stages' models, give the stage its device alone from now on, and say so."""
-    if crowded := machine.is_out_of_memory(error.__cause__ or error) and any(
-        one.system for one in stage.rivals
-    ):
+    if crowded := machine.is_out_of_memory(error.__cause__ or error) and bool(stage.removable):
         stage.memory_bytes = math.inf
     return crowded
 

@@ -70,9 +70,8 @@ class Task(ABC):
 
     default_metrics: ClassVar[tuple[str, ...]]
     main_scores: ClassVar[tuple[str, ...]]  # those that summaries lead with
-    target_suits_any_model: ClassVar[bool] = (
-        False  # whether a profile's holds for another model on its inputs
-    )
+    # Whether a profile's target holds for another model on its inputs.
+    target_suits_any_model: ClassVar[bool] = False
 
     def __init__(self, generation: Generation) -> None:
         self.generation = generation

@@ -201,7 +201,7 @@ def without_a_tokenizer(folder):
 )
 def test_an_unusable_model_is_refused_before_the_run(copy, spoil, reason):
     spoil(copy)
-    with pytest.raises(InputError, match=rf"as the alignment model \(.*{reason}.*Name a CLIP-like"):
+    with pytest.raises(InputError, match=rf"as the alignment model.*{reason}.*Name a"):
         AlignmentChecker(named=str(copy)).prepare([])
     assert not (copy / "ran").exists()
 

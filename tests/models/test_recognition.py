@@ -55,7 +55,7 @@ def test_a_derived_profile_has_the_models_settings_and_no_threshold(tmp_path, mo
     [
         ({"model_index": {"_class_name": "WanPipeline"}}, "Run `genbench video`"),
         ({"config": {"model_type": "whisper"}}, "Run `genbench speech`"),
-        ({"config": {"model_type": "llama"}}, "is a llama model"),
+        ({"config": {"model_type": "vit"}}, "is a vit model"),
         ({"modular_model_index": {}}, "modular pipeline"),
         ({"config": []}, "Cannot read"),
         ({}, "holds no model_index.json"),

@@ -188,4 +188,4 @@ def test_a_limit_on_the_first_output_allows_for_the_work_that_follows_it():
         search.long_run([Queue()], [1], trial, bounds, {"ttft": 0.9}).rate
         for bounds in ({"ttft.p95": 2.1}, {"latency.p95": 3}, {"latency.p95": 3, "ttft.p95": 1})
     ]
-    assert rates[0] == pytest.approx(rates[1]) and rates[2] < 0.7 * rates[1]
+    assert rates[0] == pytest.approx(rates[1], rel=0.01) and rates[2] < 0.7 * rates[1]

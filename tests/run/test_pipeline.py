@@ -237,3 +237,41 @@ def test_python_and_suites_run_a_pipeline(chain, tmp_path):
     (tmp_path / "plan.toml").write_text('[[workload]]\ntask = "pipeline"\npipeline = "chain.toml"\n')
     assert chain("suite", "plan.toml", "--output", "suite").code == 0
     assert len(json.loads((tmp_path / "suite/pipeline/result.json").read_text())["stages"]) == 3
+
+
+def test_a_suites_folder_alone_makes_no_stage_run(chain, tmp_path):
+    chain("--samples", 1)
+    (tmp_path / "plan.toml").write_text('[[workload]]\ntask = "pipeline"\npipeline = "chain.toml"\n')
+    assert chain("suite", "plan.toml", "--output", "suite", second={"fault": "error"}).code == 3
+    assert chain("resume", "suite").code != 0 and not (tmp_path / "events.jsonl").exists()
+    assert chain("resume", "suite", "--pipeline", "chain.toml").code == 0
+
+
+def test_a_pipeline_has_neighbours(chain, tmp_path):
+    chain("--samples", 1)
+    workload = '[[workload]]\nname = "{}"\ntask = "pipeline"\npipeline = "chain.toml"\nsamples = 4\n'
+    (tmp_path / "plan.toml").write_text(workload.format("a") + workload.format("b"))
+    ended = chain("suite", "plan.toml", "--output", "suite", "--together", "--json")
+    assert (ended.code, [one["beside"] for one in json.loads(ended.out)["neighbours"]]) == (0, [["b"], ["a"]])
+
+
+def test_a_log_is_replayed_and_sizes_a_fleet(chain, tmp_path):
+    (tmp_path / "log.csv").write_text("time_s\n" + "".join(f"0.{step:02}5\n" for step in range(24)))
+    demand = "--traffic", "log.csv", "--limit", "latency.p95=30s"
+    first = chain(*demand)
+    second = chain(*demand, "--baseline", first.folder)
+    assert (second.result["verdict"], second.result["performance"]["samples"]) == ("pass", 24)
+    decision = json.loads(chain("compare", first.folder, second.folder, *demand, "--json").out)["decision"]
+    assert [one["machines_needed"] for one in decision["machines"]] == [1, 1]
+
+
+def test_an_index_is_built_once_though_the_other_models_are_swapped(chain, tmp_path):
+    size, engine = (
+        f"{0.4 * machine.memory_bytes() / 1e9}GB",
+        Path(__file__).parents[2] / "examples/retrieve.py",
+    )
+    search = stage("search", task="retrieve", engine=f"{engine}:load", memory=size)
+    ended = chain("--samples", 2, stages=[search, stage("first", memory=size), stage("second", memory=size)])
+    stages = ended.result["stages"]
+    assert [one["swaps"] for one in stages] == [0, 2, 2]
+    assert stages[0]["ingestion"]["documents"] == 16

@@ -48,11 +48,11 @@ def test_a_second_run_passes_and_a_worse_retriever_fails(own, genbench, prompts,
     assert genbench("verify", same.folder).code == 0
 
 
-def test_ingestion_is_reported_apart(own):
+def test_ingestion_is_reported_apart(own, page):
     run = own("--samples", 4)
     ingestion = run.result["performance"]["ingestion"]
     assert ingestion["documents_per_s"] == pytest.approx(16 / ingestion["duration_s"])
-    assert "documents/s" in run.said and "documents/s" in (run.folder / "report.html").read_text()
+    assert "documents/s" in run.said and "documents/s" in page(run)
 
 
 def test_a_changed_corpus_is_not_the_same_inputs(own, genbench, tmp_path):

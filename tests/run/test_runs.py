@@ -136,7 +136,7 @@ def test_a_run_gets_a_new_folder_under_results(toy, tmp_path):
         ("video --samples 0", "more than 0"),
         ("video --samples many", "--samples"),
         ("video --scenario batch", "single-stream, offline"),
-        ("video --profile large", "mini, reference"),
+        ("video --profile large", "reference"),
         ("video --device cuda:64", "Use one of"),
         ("video --dtype int4", "bf16"),
         ("video --steps 5000", "--steps"),

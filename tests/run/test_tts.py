@@ -46,7 +46,7 @@ def missed(run):
 
 @pytest.mark.usefixtures("credulous")
 class TestWithEveryWordHeard:
-    def test_a_run_has_its_figures_and_passes_against_another(self, speak, genbench):
+    def test_a_run_has_its_figures_and_passes_against_another(self, speak, genbench, page):
         first = speak("none")
         run = speak("none", "--baseline", first.folder, "--limit", "first_audio.p95=60s")
         figures, lines = run.result["performance"], run.lines
@@ -56,7 +56,7 @@ class TestWithEveryWordHeard:
             sum(line["latency_s"] for line in lines) / sum(line["produced"] for line in lines)
         )
         assert figures["audio_s_per_s"] > 0 and figures["underruns"] == 0
-        assert (run.folder / "report.html").read_text().count("<audio") >= 6
+        assert page(run).count("<audio") >= 6
         assert genbench("verify", run.folder).code == 0
         (run.folder / "outputs" / lines[0]["file"]).unlink()
         assert genbench("verify", run.folder).code != 0

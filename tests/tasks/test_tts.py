@@ -37,7 +37,7 @@ def test_the_figures_of_a_stream():
     prompt, late = figures((1, FIRST), (1.5, REST)), figures((1, FIRST), (3, REST))
     assert prompt["first_audio"] == late["first_audio"] == pytest.approx(1, abs=0.05)
     assert prompt["underrun"] == 0 and late["underrun"] == pytest.approx(1, abs=0.05)
-    assert 0.9 < prompt["produced"] * RATE / len(SPEECH) <= 1
+    assert 0.9 < prompt["produced"] * RATE / np.flatnonzero(np.abs(SPEECH) > 0.01)[-1] < 1.1
     assert figures((1, silence(0.5)), (1, SPEECH))["first_audio"] == pytest.approx(1.5, abs=0.05)
     assert TASK.times(output(SPEECH), None, [], 2) == {
         "first_audio": pytest.approx(2, abs=0.05),

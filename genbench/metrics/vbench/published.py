@@ -31,9 +31,8 @@ from genbench.metrics.weights import VBENCH_FOLDER
 
 log = logging.getLogger(__name__)
 
-MIN_SIDE = (
-    128  # under it, the last level of AMT's and RAFT's pyramids is one cell wide, and they divide by zero
-)
+# Under it, the last level of AMT's and RAFT's pyramids is one cell wide, and they divide by zero.
+MIN_SIDE = 128
 PATCH = 16  # DINO's, in pixels on a side
 TRAINED_GRID = 14  # DINO's patches on a side
 RAFT_ITERATIONS = 20

@@ -57,14 +57,16 @@ def run(plan: Path | None, given: Given, command: str, own_process: bool = True)
 
 
 def resume(root: Path, chosen: Options) -> Ended:
-    """Finish each workload whose engine is built in, or is the one that `chosen` names."""
+    """Finish each workload whose engine is built in, or whose engine or pipeline `chosen` names."""
     source, _, name = chosen.engine.rpartition(":")
+    named = {chosen.engine, f"{Path(source).resolve()}:{name}"}
+    named |= {chosen.pipeline, str(Path(chosen.pipeline).resolve())} if chosen.pipeline else set()
     with summaries.expected(chosen.summary):
         if chosen.workflow:
             raise InputError(
                 "A suite reads each workflow from where its plan named it. Leave out --workflow."
             )
-        return _carry_out(root, chosen, {chosen.engine, f"{Path(source).resolve()}:{name}"}, own_process=True)
+        return _carry_out(root, chosen, named, own_process=True)
 
 
 def _gated(entry: Entry, baselines: Sequence[Path]) -> Entry:
@@ -128,14 +130,16 @@ def _begin(
 
 
 def _engine(workload: Workload) -> str:
-    return workload.options.get("engine", "reference")
+    """Return what names the workload's code: its engine, or the file of its pipeline, which may name engines."""
+    return workload.options.get("pipeline") or workload.options.get("engine", "reference")
 
 
 def _member(workload: Workload, named: Collection[str]) -> Member:
     """Return the workload's run. It is refused if its engine is the user's code and was not `named` just now."""
+    option = "--pipeline" if "pipeline" in workload.options else "--engine"
     refusal = (
         f"{workload.name} runs {_engine(workload)}, and `resume` does not import your engine unless you pass "
-        "--engine. Pass it, or run the `genbench suite` command again with the same plan and --output."
+        f"{option}. Pass it, or run the `genbench suite` command again with the same plan and --output."
     )
     allowed = _engine(workload) in (*BUILT_IN_ENGINES, *named)
     return Member(workload.name, workload.task, workload.options, "" if allowed else refusal)

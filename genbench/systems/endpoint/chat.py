@@ -242,7 +242,7 @@ class TextExchange(Exchange):
         if len(self.client.key or "") >= SHORTEST_SECRET:
             whole = self.client.redact(whole)
         spent = usage.completion_tokens or 0
-        # OpenAI's, which came before the first text.
+        # OpenAI's reasoning tokens are not sent, and come before the first text.
         hidden = 0 if text.reasoned else usage.reasoning_tokens or 0
         output = self.counter.counted(
             Output(
@@ -266,9 +266,7 @@ class TextExchange(Exchange):
 @dataclass(frozen=True)
 class TextRoute(Route):
     limit_name: str = "max_tokens"
-    cache_field: str | None = (
-        None  # llama.cpp's switch, or a salt that only requests that share a prefix have
-    )
+    cache_field: str | None = None  # llama.cpp's switch, or a salt that only a conversation's turns share
     tells_ids: bool = False  # of a completion's tokens, which MLPerf's logs hold
 
     def suited(self, settings: Settings) -> Route:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -140,12 +141,14 @@ class RankSystem:
                 with self._lock:
                     self.family.elsewhere |= EngineUse(**message["use"])
             case "chunk":
-                replica.jobs[message["key"]].chunk(Chunk(**message["chunk"]))
+                replica.jobs[message["key"]].chunk(Chunk(**_with_tuples(message["chunk"])))
             case "output":
                 with self._lock:
                     job = replica.jobs.pop(message["key"])
                     replica.longest_s = max(replica.longest_s, time.monotonic() - replica.last_sign)
-                job.done(Output(**message["output"] | {"work": Work(**message["output"]["work"])}))
+                job.done(
+                    Output(**_with_tuples(message["output"] | {"work": Work(**message["output"]["work"])}))
+                )
                 replica.last_sign = time.monotonic()
 
     def _fail(self, error: BaseException) -> None:
@@ -231,3 +234,8 @@ def _total_energy(nodes: dict[int, Energy | None]) -> Energy | None:
             for name, joules in energy.sources.items()
         },
     )
+
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    """Turn the lists that JSON made of tuples back."""
+    return {name: tuple(one) if isinstance(one, list) else one for name, one in fields.items()}

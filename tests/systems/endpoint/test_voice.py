@@ -115,7 +115,7 @@ def test_genbench_serves_it(genbench, serve, texts):
     url = serve("tts", engine="tests.voices:load", voice="anna")
     run = genbench("tts", "--endpoint", url, "--prompts", texts, "--mode", "performance", "--voice", "anna")
     assert run.code == 0 and run.result["performance"]["audio_s_per_s"]
-    with openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client:
+    with openai.OpenAI(base_url=url, api_key="none") as client:
         asked = {"model": "en_US-ljspeech-medium", "input": TEXTS[1], "voice": "anna"}
         assert soundfile.info(io.BytesIO(client.audio.speech.create(**asked).content)).samplerate == RATE
         with pytest.raises(openai.BadRequestError):
