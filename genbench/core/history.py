@@ -51,6 +51,11 @@ class Finished(Record):
     swap_s: float = 0
 
     @property
+    def last(self) -> "Finished":
+        """The line that counts the output's tokens, chunks and length: in a pipeline, that of the last stage."""
+        return next(reversed(self.stages.values()), self)
+
+    @property
     def first_output_s(self) -> float | None:
         """The seconds until the first chunk that held anything, or else until the whole output."""
         return next((seconds for seconds, size in self.chunks if size), self.latency_s)

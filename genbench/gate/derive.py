@@ -208,9 +208,8 @@ def journal_figures(run: Run, timed: Sequence[Finished]) -> tuple[float, Latency
     busy_s = (
         sum(values) if closed_loop else max((line.issued_s or 0) + (line.latency_s or 0) for line in timed)
     )
-    if (
-        run.traffic.concurrency and not run.traffic.in_turns
-    ):  # Little's law, as that many were in flight all the while
+    if run.traffic.concurrency and not run.traffic.in_turns:
+        # Little's law, as that many were in flight all the while.
         busy_s = sum(line.latency_s or 0 for line in timed) / run.traffic.concurrency
     latency = stats.distribution(values).replace(
         p90_early_stopping=stats.early_stopping(values) if scenario == "single-stream" else None,
@@ -271,7 +270,7 @@ def performance(folder: RunFolder) -> Performance:
 
     official_server = (traffic.rules, traffic.scenario) == ("mlperf", "server")
     tokens_key = "result_completed_tokens_per_second" if official_server else "result_tokens_per_second"
-    logged_tokens = None if any(line.loop or line.failed for line in timed) else log.get(tokens_key)
+    logged_tokens = None if any(line.last.loop or line.failed for line in timed) else log.get(tokens_key)
     stages = {
         stage: fmean(line.stages_s.get(stage, 0) for line in made) for stage in (made or timed)[0].stages_s
     }
@@ -289,7 +288,7 @@ def performance(folder: RunFolder) -> Performance:
         samples=len(timed),
         duration_s=max((line.issued_s or 0) + (line.latency_s or 0) for line in timed),
         samples_per_s=rate,
-        tokens_per_s=logged_tokens or per_second([_useful_tokens(line) for line in made]),
+        tokens_per_s=logged_tokens or per_second([_useful_tokens(line.last) for line in made]),
         audio_s_per_s=per_second(
             [line.produced or one.seconds for line, one in zip(made, samples, strict=True)]
         )
@@ -333,7 +332,7 @@ def _playback(run: Run, made: Sequence[Finished]) -> dict[str, Any]:
         return {}
     taken = (max if run.traffic.scenario == "offline" else sum)(line.latency_s or 0 for line in made)
     return {
-        "real_time_factor": taken / sum(line.produced or 0 for line in made),
+        "real_time_factor": taken / sum(line.last.produced or 0 for line in made),
         "underruns": sum(line.times_s["underrun"] > AUDIBLE_STALL_S for line in made),
     }
 
@@ -424,11 +423,13 @@ def _reasons(
     shown = [
         check for check in all_checks if check.status == wanted and (check.name, wanted) != ("outputs", "met")
     ]
-    reasons = list(dict.fromkeys(check.detail for check in shown))
+    reasons = [check.detail for check in shown]
     explained = checks.quality_is_vouched_for(all_checks) or any(
         check.name in ("baseline", "fidelity") for check in shown
     )
-    return reasons if verdict != "ungated" or explained else [*reasons, quality.why_unchecked(run, scores)]
+    if verdict == "ungated" and not explained:
+        reasons.append(quality.why_unchecked(run, scores))
+    return list(dict.fromkeys(reasons))
 
 
 def deviations(run: Run, scores: Scores | None) -> list[Deviation]:

@@ -160,8 +160,10 @@ def whole(
         seconds = {one.name: (one.seconds_per_request or 0) + one.swap_s / len(timed) for one in stages}
         before, group = _slowest(run, seconds)
         name = max(group, key=seconds.__getitem__)
-        workers = next(one.settings.workers for one in run.links if one.name == name)
-        after, _ = _slowest(run, seconds | {name: seconds[name] * workers / (workers + 1)})
+        alone_s = seconds[name] * next(one.settings.workers for one in run.links if one.name == name)
+        # The new worker takes the share of the requests with which it finishes when the present ones do.
+        taken = min(1, before / ((alone_s + seconds[name]) or 1))
+        after, _ = _slowest(run, seconds | {name: seconds[name] * (1 - taken)})
         fields |= {
             "bottleneck": name,
             "worker_gain": before / after - 1 if after else 0,

@@ -24,7 +24,7 @@ def figures(samples: Mapping[int, Sample], timed: Sequence[Finished]) -> dict[st
             turns[turn].append(line)
     return {
         "chunk_gap_s": stats.distribution(gaps) if gaps else None,
-        "output_tokens": sum(line.tokens or 0 for line in replies),
+        "output_tokens": sum(line.last.tokens or 0 for line in replies),
         "prompt_tokens": _total(replies, "prompt_tokens"),
         "cached_tokens": _total(replies, "cached_tokens"),
         "turns": [_turn(number, turns[number]) for number in sorted(turns)] or None,
@@ -32,13 +32,12 @@ def figures(samples: Mapping[int, Sample], timed: Sequence[Finished]) -> dict[st
 
 
 def _gaps(line: Finished) -> list[float]:
-    return [later - earlier for earlier, later in pairwise(at_s for at_s, size in line.chunks if size)]
+    return [later - earlier for earlier, later in pairwise(at_s for at_s, size in line.last.chunks if size)]
 
 
 def _total(lines: Sequence[Finished], name: str) -> int | None:
-    return (
-        sum(line.counts.get(name, 0) for line in lines) if any(name in one.counts for one in lines) else None
-    )
+    counts = [line.last.counts[name] for line in lines if name in line.last.counts]
+    return sum(counts) if counts else None
 
 
 def _turn(number: int, lines: Sequence[Finished]) -> Turn:
@@ -57,7 +56,7 @@ def warnings(run: Run, history: History, timed: Sequence[Finished]) -> Iterator[
     read = history.engine.read if history.engine else ()
     if "prompt" in read and "messages" not in read and any("messages" in one.inputs for one in run.samples):
         yield "Your engine never read request.messages, so it answered each last prompt without the chat before it."
-    replies = [line for line in timed if "tpot" in line.times_s and (line.tokens or 0) > 2]
+    replies = [line for line in timed if "tpot" in line.times_s and (line.last.tokens or 0) > 2]
     streamed = [gaps for line in replies if (gaps := _gaps(line))]
     if 2 * len(streamed) < len(replies):
         yield "Most replies came whole, so their TTFT is their latency, and TPOT is that over their tokens."

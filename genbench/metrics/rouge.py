@@ -42,8 +42,8 @@ class RougeChecker(MeanChecker):
 
     name = "ROUGE"
 
-    def __init__(self, official: bool) -> None:
-        self.official = official
+    def __init__(self, official: bool, with_length: bool = True) -> None:
+        self.official, self.with_length = official, with_length
 
     @property
     def identity(self) -> dict[str, str]:
@@ -60,10 +60,10 @@ class RougeChecker(MeanChecker):
         )
 
     def shares(self, sample: Sample, measurement: Measurement) -> Shares:
-        return {name: (value, 1) for name, value in measurement.items()}
+        return {name: (value, 1) for name, value in measurement.items() if name in KINDS or self.with_length}
 
     def compare(self, reference: str | None, reply: str) -> Measurement:
-        """Return each ROUGE out of 100, and the reply's characters. With no reference there are no scores."""
+        """Return each ROUGE out of 100, and MLPerf's length of the reply. With no reference there are no scores."""
         if not reference:
             return {}
         split = _sentence_splitter(self.official)
@@ -122,4 +122,5 @@ def _sentence_splitter(trained: bool) -> Callable[[str], list[str]]:
 
 
 def checker(generation: Generation, scoring: Scoring) -> RougeChecker:
-    return RougeChecker(official=not scoring.own_transcripts)
+    official = not scoring.own_transcripts
+    return RougeChecker(official, with_length=official or "gen_len" in scoring.metrics)

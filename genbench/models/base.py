@@ -193,6 +193,7 @@ class Family(ABC):
         self.settings = settings
         self.generation = settings.generation
         self.task = tasks.create(settings)
+        self.output_task = self.task  # whose outputs it gives, which for a pipeline is its last stage's
 
     @classmethod
     def recognise(cls, model: Listing, engine: str) -> Profile | None:

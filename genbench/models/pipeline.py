@@ -98,7 +98,7 @@ class PipelineFamily(Family):
         """`stages` ends with the whole. `folder` is the run's, which holds the baseline's recorded outputs."""
         super().__init__(stages[-1].settings)
         self.members = [Member(*pair, stages[:-1]) for pair in zip(stages[:-1], families, strict=True)]
-        self.folder, self._live = folder, False
+        self.folder, self._live, self.output_task = folder, False, families[-1].task
 
     @property
     def devices(self) -> list[str]:

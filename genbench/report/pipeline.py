@@ -78,7 +78,7 @@ def _row(view: RunView, stage: Stage, own: StageResult) -> Row:
         [
             Cell(name, [equipment.stage_model(view.run.of_stage(stage))]),
             "a server" if stage.settings.endpoint else own.device,
-            Cell(seconds(own.latency_s.mean), [f"p95 {seconds(own.latency_s.p95)}"]) if timed else "",
+            Cell(seconds(own.latency_s.mean), [f"p95 {figure(own.latency_s.p95)}"]) if timed else "",
             "" if own.slowdown is None else Span(f"{own.slowdown:+.1%}", "fail" if slower else ""),
             seconds(own.wait_s.mean and round(own.wait_s.mean, 4)) if timed else "",
             Cell(f"{own.swaps:,}", [f"{seconds(own.swap_s / own.swaps)} each"]) if own.swaps else "",

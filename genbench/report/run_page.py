@@ -47,9 +47,8 @@ def write(folder: RunFolder, result: Result) -> None:
     view = RunView(folder, result)
     title = f"{folder.path.resolve().name}: {explanation.heading(result)}"
     pages.save(folder.path / "report.html", pages.document(title, report(view, "page")))
-    if (
-        view.scores and not view.scores.problems
-    ):  # until then, a copy that the page will need may be the last one
+    # Until the scores are whole, a copy that the page will need may be the last one.
+    if view.scores and not view.scores.problems:
         gallery.remove_unused(view)
 
 

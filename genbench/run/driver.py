@@ -151,7 +151,7 @@ class Driver:
     ) -> None:
         """Run one test of a scenario. With `varied`, the system is sent varied copies of the samples."""
         # In a closed loop, LoadGen would report the time to the first token in place of the latency.
-        first_tokens = traffic.scenario == "server" and "ttft" in self.family.task.measures
+        first_tokens = traffic.scenario == "server" and "ttft" in self.family.output_task.measures
         test = Test(traffic, self.loadgen_name, logs, accuracy, self.counts_tokens, rate, audit, first_tokens)
         exchange = Conversations if traffic.in_turns else pacing.SCENARIOS.get(traffic.scenario, LoadGen)
         exchange(self.system, Library(self.family, samples, test, varied), sink, self.timeout_s).drive()

@@ -6,7 +6,6 @@ Options are resolved here, once. The phases that follow take the record.
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from genbench import metrics, tasks
 from genbench.core import cold_start
@@ -60,8 +59,7 @@ def make(
         return made
     if announce:
         banner.announce(made.run, made.path)
-    for part, family, _ in made.parts:
-        _check_room(part, family, made.path)
+    _check_room(made)
     with cold_start.uncounted():
         forecast.confirm_download(made.parts)
     run = _joined(made.run, [_fetched(*part) for part in made.parts])
@@ -138,12 +136,12 @@ def prepare_scoring(run: Run) -> dict[str, AssetRecord]:
     return records
 
 
-def _check_room(run: Run, family: Family, path: Path) -> None:
-    outputs, model = (
-        len(run.samples) * family.task.output_bytes(),
-        model_choice.room_for_model(family, run.profile),
-    )
-    more = f", and {memory.size_in_words(model[1])} for the model" if model[1] else ""
+def _check_room(made: Plan) -> None:
+    run, path = made.run, made.path
+    outputs = len(run.samples) * sum(family.task.output_bytes() for _, family, _ in made.parts)
+    models = [model_choice.room_for_model(family, part.profile) for part, family, _ in made.parts]
+    lacking = sum(size for _, size, _ in models)
+    more = f", and {memory.size_in_words(lacking)} for the model{'s' * bool(run.links)}" if lacking else ""
     log.info("  Disk     about %s for outputs%s", memory.size_in_words(outputs), more)
     timed, official = set(run.timed), run.traffic.rules == "mlperf"
     audio = AUDIO_BYTES_PER_S * sum(sample.seconds or 0 for sample in run.samples if sample.index in timed)
@@ -154,7 +152,7 @@ def _check_room(run: Run, family: Family, path: Path) -> None:
         )
     decoded = audio if audio > exchange.AUDIO_BUDGET_BYTES and not official else 0
     memory.check_disks(
-        [model, (path, outputs, "name another --output"), (path, decoded, "time fewer --samples")]
+        [*models, (path, outputs, "name another --output"), (path, decoded, "time fewer --samples")]
     )
 
 

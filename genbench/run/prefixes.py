@@ -15,11 +15,17 @@ PROBES = 3  # that must all be slow, as a busy machine may stall one
 SPEED_UP, GAIN_S = 2, 0.02
 
 
+def replies(folder: RunFolder) -> list[Finished]:
+    """Return the timed lines that a language model wrote, alone or as a stage."""
+    timed = derive.timed_lines(folder, folder.history())
+    return [one for line in timed for one in line.stages.values() or [line] if "ttft" in one.times_s]
+
+
 def were_cached(folder: RunFolder, driver: Driver) -> bool:
     """Go by the cached tokens that a server reports, or else by how much later a varied prompt's reply starts."""
     timed = [line for line in derive.timed_lines(folder, folder.history()) if "ttft" in line.times_s]
-    turns = {line.index: folder.samples[line.index].inputs.get("turn", 1) for line in timed}
-    if reported := [line for line in timed if "cached_tokens" in line.counts]:
+    turns = {index: sample.inputs.get("turn", 1) for index, sample in folder.samples.items()}
+    if reported := [line for line in replies(folder) if "cached_tokens" in line.counts]:
         return any(_was_whole(line, turns[line.index]) for line in reported)
     # A later turn may rightly find its history in the cache.
     if not (first := sorted((line for line in timed if turns[line.index] == 1), key=_ttft_s)):

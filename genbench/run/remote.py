@@ -224,9 +224,8 @@ def read_system(path: Path) -> dict[str, Any]:
     """Return the description of a server's hardware that --system names."""
     found = read_settings(path, SYSTEM_BYTES)
     with suppress(ValueError):
-        if (
-            found
-        ):  # as run.json will hold it: TOML's dates become text, and NaN and broken characters are refused
+        if found:
+            # As run.json will hold it: TOML's dates become text, and NaN and broken characters are refused.
             return json.loads(json.dumps(found, default=str, allow_nan=False, ensure_ascii=False).encode())
     raise InputError(
         f"--system {path} is empty, or has a value that JSON cannot hold. Give a JSON or TOML file such as "

@@ -115,9 +115,8 @@ def prepare_rescore(folder: RunFolder, options: Options, given: Collection[str])
     if run.links:
         return _rescore_stages(folder, run, options, given)
     asked = {name: value for name, value in options.values(ScoringOptions).items() if name in given}
-    if not run.baselines or (
-        options.baseline and not run.shipped_baseline
-    ):  # else it is scored as its baselines were
+    # Otherwise it is scored as its baselines were.
+    if not run.baselines or (options.baseline and not run.shipped_baseline):
         asked["own_transcripts"] = run.inputs.official is None
     run = run.with_stage(scoring=gate_plan.for_samples(run.scoring.replace(**asked), run.profile, ()))
     run = run.replace(gate=run.gate.replace(tolerances=options.tolerance or run.gate.tolerances))

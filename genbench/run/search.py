@@ -86,7 +86,7 @@ def search(run: Run, samples: Sequence[Sample], driver: Driver, logs: Path) -> F
         shutil.rmtree(place := logs.with_name(f"{logs.name}-{next(numbers)}"), ignore_errors=True)
         with progress.task(f"Trying {rate:.3g} queries/s", size) as advance:
             pool = [one.replace(index=index) for index, one in spares.items()]
-            sink = _Trial(driver.family.task, advance, spares)
+            sink = _Trial(driver.family.output_task, advance, spares)
             driver.test(pool, run.traffic.replace(rules="genbench"), place, sink, rate=rate, varied=True)
         return sorted(_without_bad_luck(run, sink.lines), key=lambda line: line.issued_s or 0)
 

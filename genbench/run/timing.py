@@ -67,7 +67,8 @@ def _was_remembered(folder: RunFolder, driver: Driver) -> bool:
         return False
     if derive.is_lost(folder) or not (times := derive.sample_times(folder)):
         return False
-    if "ttft" in driver.family.task.measures:  # a varied prompt's reply is of another length
+    if prefixes.replies(folder):
+        # The reply to a varied prompt is of another length.
         return prefixes.were_cached(folder, driver)
     seconds, indices = min(speed.turns(times))
     batch = [folder.samples[index] for index in indices]

@@ -319,9 +319,7 @@ class ChainSystem:
                 seconds[member.name] = sum(outputs[member.name].output.stages_s.values())
         last = outputs[self.family.members[-1].name].output
         skipped_s = sum(one.output.skipped_s for one in outputs.values())
-        return Output(
-            last.data, stages_s=seconds, skipped_s=skipped_s, stages=outputs, fed=flight.request.fed
-        )
+        return replace(last, stages_s=seconds, skipped_s=skipped_s, stages=outputs, fed=flight.request.fed)
 
     def _finish(self, flight: _Flight, end: Output | BaseException) -> None:
         self._inside.discard(flight)

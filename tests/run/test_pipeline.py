@@ -2,12 +2,18 @@
 
 import json
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 
 from genbench import benchmark
+from genbench.core.result import StageResult
+from genbench.core.store import RunFolder
+from genbench.gate import stages as of_stages
 from genbench.hardware import machine
+from tests import voices
 
 NAMES = ("first", "second", "third")
 
@@ -275,3 +281,76 @@ def test_an_index_is_built_once_though_the_other_models_are_swapped(chain, tmp_p
     stages = ended.result["stages"]
     assert [one["swaps"] for one in stages] == [0, 2, 2]
     assert stages[0]["ingestion"]["documents"] == 16
+
+
+def test_the_whole_has_the_figures_and_limits_of_a_last_stage_that_streams(chain, tmp_path):
+    (tmp_path / "words.txt").write_text("\n".join(voices.TEXTS[:12]))
+    speak = stage("speak", task="tts", engine="tests.voices:load")
+    spoken = chain("--mode", "performance", stages=[stage("first"), speak], first={"sleep_s": 0.01})
+    figures = spoken.result["performance"]
+    assert figures["first_audio_s"]["mean"] > 0.01 and figures["real_time_factor"] > 0
+
+    server = "--scenario", "server", "--mode", "performance", "--limit"
+    written = chain(*server, "ttft.p90=30s", stages=[stage("first"), stage("second", task="text")])
+    figures = written.result["performance"]
+    assert written.code == 0 and figures["limited"]["ttft.p90"] and figures["output_tokens"] > 12
+    assert chain("verify", written.folder).code == 0
+    assert (
+        chain(*server, "ttft.p90=5ms", "--samples", 4, "--target-qps", 50, first={"sleep_s": 0.01}).code == 1
+    )
+    assert chain(*server, "first_audio.p90=1s").code == 2
+
+
+def test_a_stage_that_loses_its_server_names_itself_and_keeps_what_was_finished(chain, tmp_path):
+    class Server(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.reply(json.dumps({"data": [{"id": "ours"}]}), "application/json")
+
+        def do_POST(self):
+            if not (
+                chat := json.loads(self.rfile.read(int(self.headers["content-length"])) or "{}").get(
+                    "messages"
+                )
+            ):
+                return self.send_error(400)
+            said = chat[0]["content"]
+            if said.startswith("word 3 "):
+                threading.Thread(target=server.shutdown).start()
+                return server.server_close()
+            event = {"choices": [{"delta": {"content": said}, "finish_reason": "stop"}]}
+            return self.reply(f"data: {json.dumps(event)}\n\ndata: [DONE]\n\n", "text/event-stream")
+
+        def reply(self, body, kind):
+            self.send_response(200)
+            self.send_header("content-type", kind)
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+    with HTTPServer(("127.0.0.1", 0), Server) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        remote = stage("rewrite", task="text", engine=None, endpoint=f"http://127.0.0.1:{server.server_port}")
+        ended = chain(stages=[stage("first"), remote + 'model = "ours"\n'])
+    assert (ended.code, ended.result["verdict"]) == (3, "incomplete")
+    assert "Stage rewrite" in ended.result["reasons"][0] and "sample 3" in ended.result["reasons"][0]
+    assert ended.lines and all((ended.folder / "outputs" / line["file"]).is_file() for line in ended.lines)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", ["dub", "animate", "ask"])
+def test_an_example_passes_against_its_own_baseline(genbench, example):
+    first = genbench("pipeline", example)
+    assert genbench("pipeline", example, "--baseline", first.folder).result["verdict"] == "pass"
+
+
+@pytest.mark.parametrize(("device", "seconds", "gain"), [((), (1, 4, 3), 1 / 3), (("card",), (1, 4, 2), 1)])
+def test_what_another_worker_would_gain(chain, device, seconds, gain):
+    """Apart, the third stage becomes the slowest. In turns, the 7 s of work are shared evenly by two devices."""
+    folder = RunFolder(chain("--samples", 1).folder)
+    links = [one.replace(link=one.link.replace(turns_on=device)) for one in folder.run.links]
+    run = folder.run.replace(stages=[*links, folder.run.stages[-1]])
+    results = [
+        StageResult(name=name, task="step", device="cpu", seconds_per_request=each)
+        for name, each in zip(NAMES, seconds, strict=True)
+    ]
+    whole = of_stages.whole(run, folder.lines(), results, [])
+    assert (whole.bottleneck, whole.worker_gain) == ("second", pytest.approx(gain))

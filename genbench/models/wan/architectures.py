@@ -102,7 +102,8 @@ ARCHITECTURES = {
         {
             "text_encoder": _umt5(BYTE_VOCABULARY, 32, 2, 16, 1, 64),
             "transformer": Network(WAN_MINI.kind, WAN_MINI.config | {"in_channels": 36}, WAN_MINI.gains),
-            "vae": WAN_MINI_VAE,
+            # Without a block at each level, diffusers builds an encoder that cannot run.
+            "vae": Network(WAN_VAE.kind, WAN_MINI_VAE.config | {"num_res_blocks": 1}, WAN_MINI_VAE.gains),
         },
         shift=3.0,
         storage="float32",

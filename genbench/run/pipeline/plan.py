@@ -65,9 +65,8 @@ def make(given: Options, command: str) -> Plan:
     traffic = resolve.traffic(whole, options)
     _check_limits(traffic, file.entries[-1])
     for place, (entry, (profile, settings)) in enumerate(zip(file.entries, resolved, strict=True)):
-        if (
-            entry.task == STEP and place and not settings.generation.fps
-        ):  # it keeps the rate of what it is given
+        # A step keeps the frame rate of what it is given.
+        if entry.task == STEP and place and not settings.generation.fps:
             generation = settings.generation.replace(fps=resolved[place - 1][1].generation.fps)
             resolved[place] = profile, settings.replace(generation=generation)
     found, inputs = _read_inputs(file, options, *resolved[0])
