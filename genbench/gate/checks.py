@@ -275,8 +275,10 @@ def _paired(
 
 def _are_close(name: str, ours: ScoreTable, theirs: ScoreTable) -> bool:
     """Whether the typical sample moved by far less than the samples differ, as with another dtype but not seed."""
-    ratios = []
-    for part in ours.parts.get(name, [name]):
+    ratios, other = [], metrics.find(name).seeds_show_in
+    for part in (
+        [other] if other in ours.columns and other in theirs.columns else ours.parts.get(name, [name])
+    ):
         both = (ours.columns[part][:, 1] > 0) & (theirs.columns[part][:, 1] > 0)
         after, before = (np.divide(*table.columns[part][both].T) for table in (ours, theirs))
         ratios.append(stats.movement(after, before))

@@ -32,6 +32,8 @@ class Metric:
     sufficient: bool = True  # whether it can give a pass on its own
     needs_reference: bool = False  # it is a distance to a set whose statistics must be downloaded
     seeded: bool = False  # it varies between seeds, so its tolerance widens where the outputs differ
+    # The metric that shows whether they differ, where this one is at its best in most samples of any seed.
+    seeds_show_in: str | None = None
     complement: str | None = None  # the name of 100% minus it, in which its limit is stated too
     replaces: str | None = None  # the metric that is not compared once --tolerance names this one
     # Set for a picture or motion statistic. Those are kept sample by sample, but are no column of a ScoreTable.
@@ -84,7 +86,14 @@ METRICS = {
         _REPLIES, label="Reply length", unit=" characters", tolerance=0.1, two_sided=True, by_sample=False
     ),
     "spoken_word_accuracy": Metric(
-        "Word accuracy", _SPOKEN, "%", tolerance=0.01, gross_loss=0.05, complement="WER", seeded=True
+        "Word accuracy",
+        _SPOKEN,
+        "%",
+        tolerance=0.01,
+        gross_loss=0.05,
+        complement="WER",
+        seeded=True,
+        seeds_show_in="pace",
     ),
     "endings": Metric("Endings heard", _SPOKEN, "%", by_sample=False, sufficient=False),
     "pace": Metric(

@@ -41,6 +41,21 @@ def total(dimensions):
     return ScoreTable(per_sample, [0]).score("vbench")
 
 
+def test_a_random_voice_gets_the_tolerance_of_seeds_though_most_of_its_clips_are_perfect():
+    before, after = [100] * 24 + [100, 100, 100, 75, 80, 85], [100] * 24 + [70, 80, 80, 100, 100, 85]
+    paces, noise = np.linspace(13, 16, 30), np.random.default_rng(0).normal(0, 0.5, 30)
+
+    def status(accuracy, pace):
+        ours, theirs = (
+            scores(spoken_word_accuracy=accuracy, pace=pace),
+            scores(spoken_word_accuracy=before, pace=paces),
+        )
+        return next(one.status for one in against(ours, theirs) if one.score == "spoken_word_accuracy")
+
+    assert (status(after, paces + noise), status(after, paces)) == ("met", "undecided")
+    assert status([0] * 3 + before[3:], paces + noise) == "missed"
+
+
 def test_a_published_total_is_the_plain_mean_of_its_dimensions():
     assert total([0.2110, 0.9172, 0.9444, 0.9193, 0.3219, 0.9069]) == pytest.approx(70.3453, abs=0.005)
 
