@@ -34,7 +34,7 @@ from genbench.studies.capacity import fleet, service
 from genbench.studies.capacity.streams import DAY_S, Stream, Workload
 
 GENBENCH = [sys.executable, "-m", "genbench"]
-SLEEPING = ["--engine", f"{__file__}:load"]
+SLEEPING = ["--engine", f"{__file__}:load", "--batch-size", "1"]
 P95 = "latency.p95"
 
 
@@ -50,7 +50,7 @@ def load(settings: Any) -> Callable[[list[Any]], list[str]]:
 
 
 def run(output: Path, *arguments: object, **environment: str) -> RunFolder:
-    command = [*GENBENCH, "speech", *map(str, arguments), "--batch-size", "1", "--output", str(output)]
+    command = [*GENBENCH, "speech", *map(str, arguments), "--output", str(output)]
     ended = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
     if not (output / "samples.jsonl").exists():
         raise SystemExit(ended.stderr)
@@ -199,7 +199,9 @@ def month(scratch: Path, count: str = "1000000") -> None:
     for attempt in ("first, which compiles the simulator", "second"):
         began, environment = time.perf_counter(), os.environ | {"NUMBA_CACHE_DIR": str(scratch / "numba")}
         with (scratch / "decision.json").open("w") as file:
-            process = subprocess.Popen([*command, "--json"], cwd=scratch, stdout=file, env=environment)
+            process = subprocess.Popen(
+                [*command, "--json"], cwd=scratch, stdout=file, stderr=subprocess.DEVNULL, env=environment
+            )
         while process.poll() is None:
             peak = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()) or peak  # noqa: F821
             time.sleep(0.02)

@@ -1,12 +1,15 @@
 """Simulates a first-come queue in front of one machine or a fleet, to find what a long run would do."""
 
 import math
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+
+_compiling = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,8 @@ def simulate(
     found = np.empty(count), np.empty(count), np.empty(count, np.int32)
     places = min(count, most * first.servers) + 2
     state = np.full(places, math.inf), np.zeros(places, int), np.zeros(len(queues) + 1, int)
-    events: Callable[..., Any] = _compiled() if compiled else _events
+    with _compiling:
+        events: Callable[..., Any] = _compiled() if compiled else _events
     extra_s, boots, peak = events(
         *(arrivals_s, costs_s, kinds, models, slowdown, float(first.occupied), float(span_s)),
         *(base, most, float(start_s), float(idle_s), *found, *state, *np.zeros((2, most + 1))),

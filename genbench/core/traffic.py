@@ -103,11 +103,17 @@ class RequestLog:
 
 def read(path: Path | str) -> RequestLog:
     """Read a log with a row for each request, or with a count for each period. `EXAMPLE` names genbench's own."""
-    from genbench.core import traffic_columns, traffic_times  # pyarrow is slow to import
+    import pyarrow  # which is slow to import
 
-    path = (
-        Path(__file__).with_name("traffic_example.csv") if str(path) == EXAMPLE else Path(path).expanduser()
-    )
+    example = Path(__file__).with_name("traffic_example.csv")
+    log = _read(example if str(path) == EXAMPLE else Path(path).expanduser())
+    pyarrow.default_memory_pool().release_unused()  # or it keeps 80 MB for each million rows
+    return log
+
+
+def _read(path: Path) -> RequestLog:
+    from genbench.core import traffic_columns, traffic_times
+
     others = (*sum(SIZES.values(), ()), *SIDES, *RESOLUTIONS, *COUNTS, *WORKLOADS, *STATUSES)
     table = traffic_columns.load(path, traffic_times.COLUMNS, others, MAX_REQUESTS)
     counted = table.choose(COUNTS)

@@ -1,7 +1,7 @@
 """The fewest machines of one type that hold every limit, and the hours that they are billed when scaled on demand."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -80,15 +80,19 @@ def count(pools: Sequence[Pool]) -> int:
 
 
 def size(
-    workloads: Sequence[Workload], boot_s: float = 0, utilisation: float = 1, brief: bool = False
+    workloads: Sequence[Workload],
+    boot_s: float = 0,
+    utilisation: float = 1,
+    brief: bool = False,
+    near: Mapping[tuple[str, ...], float] | None = None,
 ) -> Sizing:
     """Size the fleet for workloads that each have some traffic. `brief` finds the fixed fleet alone.
 
     `boot_s` is from asking for a machine until it can start a process. A pool in which a workload has no limit on
-    time is kept under `utilisation`.
+    time is kept under `utilisation`. `near` has the likely size of a pool by its workloads, which saves time.
     """
-    apart = [_pool([one], boot_s, utilisation, brief) for one in workloads]
-    shared = _pool(workloads, boot_s, utilisation, brief) if len(workloads) > 1 else None
+    apart = [_pool([one], boot_s, utilisation, brief, near or {}) for one in workloads]
+    shared = _pool(workloads, boot_s, utilisation, brief, near or {}) if len(workloads) > 1 else None
     notes = {one.name: list(_doubts(one, pool)) for one, pool in zip(workloads, apart, strict=True)}
     return Sizing(apart, shared, notes)
 
@@ -158,7 +162,13 @@ def _missed(workloads: Sequence[Workload], figures: Figures) -> Iterator[str]:
                 yield f"{subject} is {figure:.4g} s with no queue at all, over its limit of {bound:g} s"
 
 
-def _pool(workloads: Sequence[Workload], boot_s: float, utilisation: float, brief: bool) -> Pool:
+def _pool(
+    workloads: Sequence[Workload],
+    boot_s: float,
+    utilisation: float,
+    brief: bool,
+    near: Mapping[tuple[str, ...], float],
+) -> Pool:
     pool = Pool(workloads=[one.name for one in workloads], machines=None)
     if reason := next(_unpredictable(workloads), None):
         return pool.replace(reason=reason)
@@ -183,8 +193,9 @@ def _pool(workloads: Sequence[Workload], boot_s: float, utilisation: float, brie
         return tried[machines].holds
 
     bounds = [bound for one in workloads for bound in limits.on_times(one.limits).values()]
-    guess = streams[0].busy_machines(2 * max(*costs_s, min(bounds, default=DAY_S)))
-    if not (fewest := _first(holds, least, math.ceil(guess))):
+    likely = near.get(tuple(pool.workloads))
+    guess = round(likely or streams[0].busy_machines(2 * max(*costs_s, min(bounds, default=DAY_S))))
+    if not (fewest := _first(holds, least, guess, stride=max(1, guess // (256 if likely else 8)))):
         return pool.replace(reason=f"No fleet of up to {MAX_MACHINES:,} machines holds the limits.")
     is_long = len(streams[0].kinds) > LONG_LOG
     if not brief:
@@ -210,10 +221,10 @@ def _pool(workloads: Sequence[Workload], boot_s: float, utilisation: float, brie
     return pool.replace(scaled=scaled, unscaled=None if scaled and not scaled[0].base else reason)
 
 
-def _first(holds: Callable[[int], bool], least: int, guess: int) -> int | None:
+def _first(holds: Callable[[int], bool], least: int, guess: int, stride: int) -> int | None:
     """Return the first number from `least` that holds, by ever longer strides from a guess and then bisection."""
     low, high = least - 1, MAX_MACHINES + 1  # one that does not hold, and one that does
-    probe, stride = guess, max(1, guess // 16)
+    probe = guess
     while high - low > 1:
         probe = min(max(probe, low + 1), high - 1)
         low, high = (low, probe) if holds(probe) else (probe, high)

@@ -3,14 +3,14 @@
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
 
-from genbench.core import limits
+from genbench.core import limits, threads
 from genbench.core.records import Record
 from genbench.studies.comparison import machines as types
 from genbench.studies.comparison.demand import Demand, Plan
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 MIN_TOP_SCALE = 3  # the multiple of the plan's volume up to which break-even points are sought, at least
 GRID, MAX_STEPS, BISECTIONS = 120, 30, 40
 IN_CONTENTION = 1.5  # of the lowest cost. Only such machines are simulated again, for their intervals
+SIMULATIONS = 2  # at once. Each holds its own copy of the requests' times
 
 Outcome = Literal["recommended", "tie", "none_eligible", "no_volume", "no_price", "mixed_currencies"]
 
@@ -76,8 +77,9 @@ def decide(
             "No published system can stand in for a machine. Every workload must have MLPerf's own model, inputs "
             "and settings, and one system needs a passing result for each, within its latency limit."
         )
-    for machine in (everyone := [*machines, *stand_ins]):
-        types.size(machine, plan, utilisation, boot_s)
+    everyone = [*machines, *stand_ins]
+    _side_by_side(lambda machine: types.size(machine, plan, utilisation, boot_s), everyone)
+    for machine in everyone:
         types.match_offers(machine, offers)
     currencies = [[one.offer.currency for one in m.options] for m in machines if m.eligible and m.options]
     shared = (name for own in currencies[:1] for name in own if all(name in other for other in currencies))
@@ -98,9 +100,8 @@ def decide(
         )
     )
     tried = [one for one in everyone if one.rank and not one.published]
-    for machine in (one for one in everyone if one.bills):
-        if not is_simulated or (machine in tried and machine.cost <= IN_CONTENTION * tried[0].cost):
-            types.add_interval(machine)
+    close = [one for one in tried if one.cost <= IN_CONTENTION * tried[0].cost]
+    _side_by_side(types.add_interval, close if is_simulated else [one for one in everyone if one.bills])
     spans = {one.name: one.interval or (one.cost, one.cost) for one in tried}
     leaders = [name for name, (low, _) in spans.items() if low <= spans[tried[0].name][1] * (1 + 1e-9)]
     outcomes: dict[Outcome, bool] = {
@@ -126,6 +127,11 @@ def decide(
         machines=everyone,
         break_even=_break_even_points(tried) if tried and not is_simulated else [],
     )
+
+
+def _side_by_side(work: Callable[[Machine], None], machines: Sequence[Machine]) -> None:
+    waiting = iter(machines)
+    threads.finish([threads.start(lambda: list(map(work, waiting))) for _ in range(SIMULATIONS)])
 
 
 def _assess(machines: Sequence[Machine], plan: Plan, rows: Sequence[Row]) -> Machine | None:

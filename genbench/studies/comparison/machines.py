@@ -315,7 +315,10 @@ def add_interval(machine: Machine) -> None:
 def _needed(machine: Machine, slower: float) -> int | None:
     assert machine.load
     work = [replace(one, service=one.service.slowed(slower)) for one in machine.work]
-    return fleet.size(work, utilisation=machine.load.utilisation, brief=True).machines
+    near = {
+        tuple(pool.workloads): slower * (pool.machines or 0) for way in machine.arrangements for pool in way
+    }
+    return fleet.size(work, utilisation=machine.load.utilisation, brief=True, near=near).machines
 
 
 def add_peak(machine: Machine, plan: Plan, boot_s: float) -> None:
