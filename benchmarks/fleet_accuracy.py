@@ -22,6 +22,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -93,6 +94,14 @@ def trace(scratch: Path, path: str) -> None:
     for one in (recorded, Workload("random", model, {P95: 90}, daily_volume=len(log))):
         figures = ", ".join(f"{predicted(one, machines):.0f}" for machines in range(2, 7))
         print(f"{one.name} arrivals, 2 to 6 workers: {figures} s; 90 s needs {fleet.size([one]).machines}")
+    # Those random arrivals never end. One day of them can differ much from another.
+    days = (
+        replace(log, sizes={}, times_s=np.sort(np.random.default_rng(seed).random(len(log))) * DAY_S)
+        for seed in range(200)
+    )
+    streams = (Stream([replace(recorded, log=one)], steady=True) for one in days)
+    spread = np.percentile([one.figures(one.serve(Scaling(2, 2)))[0] for one in streams], [5, 50, 95])
+    print(f"single days of random arrivals, 2 workers: 5th, 50th and 95th percentile {spread.round()} s")
 
 
 def bursts(path: Path, measuring: RunFolder, count: int, load: float) -> None:

@@ -76,7 +76,7 @@ def masked(value: T, free: bool = True) -> T:
     if isinstance(value, BaseModel):
         fields = {name: masked(one, free or name in FREE_FIELDS) for name, one in value}
         copy = value.model_copy(update=fields)
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list | tuple) and (free or any(isinstance(one, BaseModel) for one in value)):
         copy = type(value)(masked(one, free) for one in value)
     elif isinstance(value, dict) and free:
         copy = {

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import sys
 import time
 from array import array
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -39,6 +40,7 @@ class EndpointSystem:
         self._thread: Future[None] | None = None
         self._samples: set[asyncio.Task[None]] = set()
         self._tidying: set[asyncio.Task[None]] = set()
+        self._delivering = ThreadPoolExecutor(sys.maxsize)  # it starts a thread only when none is idle
         self._warm_up_s: float | None = None
         self._last_said = ""
         self._lags_s = array("f")
@@ -48,7 +50,7 @@ class EndpointSystem:
         self._client, route = server.client, server.route
         model = server.card.id if server.card else discovery.model_of(self.settings)
         self._exchange = route.exchange(self._client, self.settings, route, model, server.stated or {})
-        self._loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
+        self._loop, self._closing = _new_loop(), asyncio.Event()
         self._thread = threads.start(self._run)
         return Startup(server=server.description)
 
@@ -68,6 +70,7 @@ class EndpointSystem:
             self._thread = None
             self._loop.call_soon_threadsafe(self._closing.set)
             wait([thread], TIDY_S + 1)
+            self._delivering.shutdown(wait=False)
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
@@ -112,7 +115,7 @@ class EndpointSystem:
             except Exception as error:
                 end = error
             # In a thread, as it may block, and the clocks of the other samples are running.
-            await asyncio.wrap_future(threads.start(partial(job.done, end)))
+            await self._loop.run_in_executor(self._delivering, job.done, end)
         finally:
             for request in tidying:
                 self._spawn(_tidy(request), self._tidying)
@@ -160,6 +163,14 @@ class EndpointSystem:
                 raise RunError(failure.explained(gone)) from None
             except Failure:
                 pass
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    import uvloop  # with which a streamed token takes a fifth less CPU
+
+    return uvloop.new_event_loop()
 
 
 async def _tidy(request: Callable[[], Awaitable[Reply]]) -> None:
