@@ -16,6 +16,8 @@ import pyarrow.parquet
 import transformers  # before the stand-ins, which it would take for the libraries
 from rouge_score import rouge_scorer
 
+ROWS = pyarrow.parquet.read_table(os.environ["ARTICLES"]).to_pylist()  # before pandas has a stand-in
+
 
 def compute(predictions, references, use_stemmer, use_aggregator):
     scorer = rouge_scorer.RougeScorer(["rouge1", "rouge2", "rougeL", "rougeLsum"], use_stemmer=use_stemmer)
@@ -24,9 +26,8 @@ def compute(predictions, references, use_stemmer, use_aggregator):
 
 
 def load_dataset(*arguments, **options):
-    rows = pyarrow.parquet.read_table(os.environ["ARTICLES"]).to_pylist()
     return SimpleNamespace(
-        shape=(len(rows), 3), map=lambda make, batched: {"text": [make(row)["text"] for row in rows]}
+        shape=(len(ROWS), 3), map=lambda make, batched: {"text": [make(row)["text"] for row in ROWS]}
     )
 
 
