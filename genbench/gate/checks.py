@@ -243,7 +243,7 @@ def _paired(
         status = "undecided"
         detail = f"{fact}, but {unexplained} fell by more than seeds explain. Score about {2 * ours.size:,}."
     elif loss <= allowed and loss + reach(pass_risk) <= clearly_worse:
-        ruled_out = max(0, loss + reach(pass_risk))
+        ruled_out = max(0, round(loss + reach(pass_risk), 9))
         bound = (
             f"a loss of over {ruled_out:.2g}{' points' * (metric.unit == '%')}" if ruled_out else "any loss"
         )

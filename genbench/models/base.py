@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
@@ -216,6 +217,13 @@ class Family(ABC):
 
     def model_files(self) -> Files:
         raise NotImplementedError(f"{type(self).__name__} has no files")
+
+    def small_files(self, wanted: Files) -> Path:
+        """Return a folder with these files of the model, which are downloaded before its weights."""
+        # With random weights, the architecture is the name of the real model.
+        model = listing.read(self.settings.model or str(self.settings.architecture), self.settings.revision)
+        model.fetch(model.chosen(wanted))
+        return model.folder
 
     def missing_bytes(self, whole: float) -> float:
         """Return what is left to download of a named model. `whole` is its size if that is known, else 0."""

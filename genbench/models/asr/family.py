@@ -60,11 +60,7 @@ class Transformers(SpeechFamily):
 
     @cached_property
     def configuration(self) -> Path:
-        """A folder with the model's small files, which are downloaded before its weights."""
-        # With random weights, the architecture is the name of the real model.
-        model = listing.read(self.settings.model or str(self.settings.architecture), self.settings.revision)
-        model.fetch(model.chosen(SMALL))
-        return model.folder
+        return self.small_files(SMALL)
 
     @cached_property
     def network(self) -> tuple[Any, networks.Recognition]:
