@@ -8,6 +8,7 @@ The files are HuggingFaceTB/SmolLM2-135M-Instruct, from llama.cpp's convert_hf_t
 
 import argparse
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -34,11 +35,11 @@ def is_ready(port: int) -> bool:
 
 
 @contextmanager
-def served(args: argparse.Namespace, model: Path) -> Iterator[str]:
+def served(args: argparse.Namespace, model: Path, log: Path) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     options = f"--host 127.0.0.1 --port {port} --threads {args.threads} --parallel 1 --ctx-size 2048".split()
-    with subprocess.Popen([args.server, "-m", model, *options], stderr=subprocess.DEVNULL) as server:
+    with log.open("w") as file, subprocess.Popen([args.server, "-m", model, *options], stderr=file) as server:
         try:
             while not is_ready(port):
                 if server.poll() is not None:
@@ -51,32 +52,34 @@ def served(args: argparse.Namespace, model: Path) -> Iterator[str]:
 
 def timings(args: argparse.Namespace, scratch: Path) -> None:
     prompts = [sample.prompt for sample in text_inputs.load("mini-text").samples[: args.requests]]
-    found = {}
-    with served(args, model := args.models[0]) as url:
+    found, log = {}, scratch / "server.log"
+    with served(args, model := args.models[0], log) as url:
         for client, program in text_clients.programs(args).items():
             given = text_clients.arguments(client, Load(url, model.name, prompts, 1, 48), scratch / client)
             subprocess.run(program + given, check=True, capture_output=True, cwd=scratch)
-            found[client] = text_clients.medians_ms(client, scratch / client)
-    # Its own times for genbench's requests. The first token comes out of the prefill.
-    lines = text_clients.genbench_lines(scratch / "genbench")
-    found["the server"] = (
-        1000 * median(line["stages_s"]["prefill"] for line in lines),
-        1000
-        * median(line["stages_s"]["decode"] / (line["tokens"] - 1) for line in lines if line["tokens"] > 1),
-    )
-    print(f"{'median':12} {'TTFT':>10} {'genbench':>9} {'TPOT':>10} {'genbench':>9}")
-    for name, times in found.items():
+            found[client] = text_clients.medians_ms(client, scratch / client), servers_ms(log, len(prompts))
+    # A shared machine's speed wanders between clients, so each is held against the server's times for its own requests.
+    print(f"{'median':9} {'TTFT':>10} {'server':>10} {'':6} {'TPOT':>10} {'server':>10}")
+    for client, times in found.items():
         cells = (
-            f"{own:7.2f} ms {ours / own - 1:+9.1%}"
-            for own, ours in zip(times, found["genbench"], strict=True)
+            f"{own:7.2f} ms {true:7.2f} ms {own / true - 1:+6.1%}" for own, true in zip(*times, strict=True)
         )
-        print(f"{name:12}", *cells)
+        print(f"{client:9}", *cells)
+
+
+def servers_ms(log: Path, count: int) -> tuple[float, float]:
+    """Return the median TTFT and TPOT of the server's last requests. The first token comes out of the prefill."""
+    times = re.findall(
+        r"prompt eval time = +([\d.]+) ms.*\n.*eval time = +([\d.]+) ms / +(\d+)", log.read_text()
+    )
+    rows = [tuple(map(float, row)) for row in times[-count:]]
+    return median(row[0] for row in rows), median(ms / (tokens - 1) for _, ms, tokens in rows if tokens > 1)
 
 
 def gate(args: argparse.Namespace, scratch: Path) -> None:
     for number, model in enumerate(args.models):
         given = ["--output", scratch / str(number), *(["--baseline", scratch / "0"] if number else [])]
-        with served(args, model) as url:
+        with served(args, model, scratch / "server.log") as url:
             command = [sys.executable, "-m", "genbench", "text", "--endpoint", url, "--json", *given]
             result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout)
         print(model.name, result["verdict"], result["accuracy"]["scores"], *result["reasons"], flush=True)

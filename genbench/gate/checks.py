@@ -29,6 +29,7 @@ PLANNED_COUNTS = (16, 32, 64, 128, 256, 512, 1024, 2048)
 FALSE_FAIL_RISK, SEEDED_FALSE_FAIL_RISK, EARLY_FALSE_FAIL_RISK = 0.004, 0.0005, 0.0001
 FALSE_PASS_RISK, EARLY_FALSE_PASS_RISK = 0.0125, 0.002
 CLOSE = 0.2  # a `stats.movement` under this is that of another dtype or kernel, and not of another seed
+UNMOVED = 0.02  # the same for a `seeds_show_in`. A random voice moves its pace by 0.1 to 0.2
 ALLOWED_ERRORS = 2.9  # standard errors of the difference between seeds, by which a tolerance is widened
 WIDEST = 0.15  # of the baseline's score
 CONTENT = "alignment"  # is scored only by a real model, so with the picture statistics it can give a pass
@@ -275,14 +276,15 @@ def _paired(
 
 def _are_close(name: str, ours: ScoreTable, theirs: ScoreTable) -> bool:
     """Whether the typical sample moved by far less than the samples differ, as with another dtype but not seed."""
-    ratios, other = [], metrics.find(name).seeds_show_in
-    for part in (
-        [other] if other in ours.columns and other in theirs.columns else ours.parts.get(name, [name])
-    ):
+
+    def movement(part: str) -> float:
         both = (ours.columns[part][:, 1] > 0) & (theirs.columns[part][:, 1] > 0)
         after, before = (np.divide(*table.columns[part][both].T) for table in (ours, theirs))
-        ratios.append(stats.movement(after, before))
-    return bool(np.mean(ratios) < CLOSE)
+        return stats.movement(after, before)
+
+    if (other := metrics.find(name).seeds_show_in) and other in ours.columns.keys() & theirs.columns.keys():
+        return movement(other) < UNMOVED
+    return bool(np.mean([movement(part) for part in ours.parts.get(name, [name])]) < CLOSE)
 
 
 def _allowance(

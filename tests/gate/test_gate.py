@@ -43,7 +43,7 @@ def total(dimensions):
 
 def test_a_random_voice_gets_the_tolerance_of_seeds_though_most_of_its_clips_are_perfect():
     before, after = [100] * 24 + [100, 100, 100, 75, 80, 85], [100] * 24 + [70, 80, 80, 100, 100, 85]
-    paces, noise = np.linspace(13, 16, 30), np.random.default_rng(0).normal(0, 0.5, 30)
+    paces, noise = np.linspace(13, 16, 30), np.random.default_rng(0).normal(0, 0.15, 30)
 
     def status(accuracy, pace):
         ours, theirs = (
