@@ -35,11 +35,14 @@ def is_ready(port: int) -> bool:
 
 
 @contextmanager
-def served(args: argparse.Namespace, model: Path, log: Path) -> Iterator[str]:
+def served(args: argparse.Namespace, model: Path, log: Path, *more: str) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     options = f"--host 127.0.0.1 --port {port} --threads {args.threads} --parallel 1 --ctx-size 2048".split()
-    with log.open("w") as file, subprocess.Popen([args.server, "-m", model, *options], stderr=file) as server:
+    with (
+        log.open("w") as file,
+        subprocess.Popen([args.server, "-m", model, *options, *more], stderr=file) as server,
+    ):
         try:
             while not is_ready(port):
                 if server.poll() is not None:
@@ -53,7 +56,8 @@ def served(args: argparse.Namespace, model: Path, log: Path) -> Iterator[str]:
 def timings(args: argparse.Namespace, scratch: Path) -> None:
     prompts = [sample.prompt for sample in text_inputs.load("mini-text").samples[: args.requests]]
     found, log = {}, scratch / "server.log"
-    with served(args, model := args.models[0], log) as url:
+    # Every reply runs to the limit. In one that ends by itself, the peers count the end token but not its time.
+    with served(args, model := args.models[0], log, "--ignore-eos") as url:
         for client, program in text_clients.programs(args).items():
             given = text_clients.arguments(client, Load(url, model.name, prompts, 1, 48), scratch / client)
             subprocess.run(program + given, check=True, capture_output=True, cwd=scratch)
