@@ -143,8 +143,8 @@ def _rescore_stages(
 ) -> Callable[[], None]:
     if "baseline" in given:
         raise InputError(
-            "A pipeline's stages are compared on the outputs that its baseline recorded, which this run was not "
-            "given. Run the pipeline again with that --baseline."
+            "A pipeline's baseline is chosen when it runs, as its stages are fed the outputs that the baseline "
+            "recorded. Leave out --baseline to keep this run's own, or run the pipeline again with another."
         )
     run = run.replace(gate=run.gate.replace(tolerances=options.tolerance or run.gate.tolerances))
     gate_plan.check_tolerances(run)
