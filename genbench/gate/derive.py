@@ -209,8 +209,8 @@ def journal_figures(run: Run, timed: Sequence[Finished]) -> tuple[float, Latency
         sum(values) if closed_loop else max((line.issued_s or 0) + (line.latency_s or 0) for line in timed)
     )
     if run.traffic.concurrency and not run.traffic.in_turns:
-        # Little's law, as that many were in flight all the while.
-        busy_s = sum(line.latency_s or 0 for line in timed) / run.traffic.concurrency
+        # Little's law, as that many were in flight, or about to be sent, all the while.
+        busy_s = sum((line.latency_s or 0) + (line.late_s or 0) for line in timed) / run.traffic.concurrency
     latency = stats.distribution(values).replace(
         p90_early_stopping=stats.early_stopping(values) if scenario == "single-stream" else None,
         p99_early_stopping=stats.early_stopping(values, 0.99) if scenario == "multi-stream" else None,

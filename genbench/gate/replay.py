@@ -8,7 +8,7 @@ from genbench.core.history import Finished
 from genbench.core.records import Replay, Run, SizeMatch
 from genbench.core.result import Performance
 
-MAX_LATE_S, MAX_LATE_SHARE = 0.005, 0.05  # the share is of the median time to a first output
+MAX_LATE_S, MAX_LATE_SHARE = 0.005, 0.05  # the share is of the median time that it adds to
 MAX_GAP = 0.2
 
 
@@ -44,14 +44,14 @@ def unlike(replay: Replay) -> Iterator[str]:
 def warnings(timed: Sequence[Finished], figures: Performance, complete: bool) -> Iterator[str]:
     if not (timed and figures.lateness_s):
         return
-    late_s, usual_s = (
-        figures.lateness_s.p99 or 0,
-        stats.statistic([one.first_output_s or 0 for one in timed], "p50"),
-    )
-    if late_s > max(MAX_LATE_S, MAX_LATE_SHARE * usual_s):
+    # A replay's latencies include its lateness. At a fixed concurrency, only the throughput does.
+    times_s = [(one.latency_s if figures.concurrency else one.first_output_s) or 0 for one in timed]
+    late_s = figures.lateness_s.p99 or 0
+    if late_s > max(MAX_LATE_S, MAX_LATE_SHARE * stats.statistic(times_s, "p50")):
+        harm = "The throughput is the lower" if figures.concurrency else "The latencies are the longer"
         yield (
-            f"genbench itself issued requests late, by {1000 * late_s:,.0f} ms at p99. The latencies include that, "
-            "so they overstate the system's. Leave this process more CPU, or lower the load."
+            f"genbench itself issued requests late, by {1000 * late_s:,.0f} ms at p99. {harm} for it. "
+            "Leave this process more CPU, or lower the load."
         )
     if figures.replay:
         yield from unlike(figures.replay)

@@ -111,12 +111,13 @@ class StageOutput:
     chunks: Sequence[tuple[float, float]]
 
 
-@dataclass(frozen=True)
+@dataclass  # one is made for each token, and a frozen one takes three times as long
 class Chunk:
     """A notice that part of an output has reached host memory. The Output that follows holds all of it."""
 
     size: float  # in characters, samples or whatever the output's length counts
     token_ids: Sequence[int] = ()  # of the first chunk that holds anything: all of the reply's so far
+    at: float | None = None  # when it arrived, by time.perf_counter, if that was before this notice
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -123,12 +122,13 @@ class Sink:
         """Raise if the test should stop."""
 
 
-class Issued(NamedTuple):
+@dataclass
+class Issued:
     key: int
     place: int  # in the library
     sample: Sample | None  # None: it only adds to the load, and its output is dropped
     query: int
-    at: float  # when it was due
+    at: float  # when its clock started
     chunks: list[tuple[float, float]]
     varied: bool = False
     late_s: float | None = None
@@ -207,7 +207,7 @@ class Exchange(ABC):
         return Job(request, partial(self.done, issued), partial(self.chunk, issued))
 
     def chunk(self, job: Issued, chunk: Chunk) -> None:
-        job.chunks.append((time.perf_counter() - job.at, chunk.size))
+        job.chunks.append(((chunk.at or time.perf_counter()) - job.at, chunk.size))
 
     def done(self, job: Issued, end: Output | BaseException) -> None:
         if not isinstance(end, Output):

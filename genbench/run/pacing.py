@@ -150,6 +150,17 @@ class Concurrency(_Paced):
         self.last_counted = began = time.perf_counter()
         self.system.submit([self.begin(ready, began) for ready in first])
 
+    def job(self, issued: Issued, request: Request) -> Job:
+        """Nobody waits for a request before it is sent, so its clock starts then, and the gap is its lateness."""
+        due = issued.at
+
+        def sent() -> None:
+            issued.at = time.perf_counter()
+            issued.late_s = issued.at - due
+
+        sent()
+        return replace(super().job(issued, request), sent=sent)
+
     def respond(self, job: Issued, end: Output, now: float) -> bool:
         """Issue the next request before the engine goes on, so that it can join the engine's next batch."""
         with self.changed:

@@ -21,6 +21,8 @@ class Job:
     done: Callable[[Output | BaseException], None]
     # Called as each part of a streamed output arrives. The first that holds anything is the first output.
     chunk: Callable[[Chunk], None] = lambda chunk: None
+    # If given, a system that sends the request to a server calls it then, and the request's clock starts again.
+    sent: Callable[[], None] | None = None
 
 
 class System(Protocol):

@@ -266,7 +266,7 @@ class ChainSystem:
                 self._finish(visit.flight, _named(failure, stage, "while loading again"))
 
     def _chunk(self, stage: _Stage, visit: _Visit, chunk: Chunk) -> None:
-        visit.chunks.append((time.perf_counter() - visit.started, chunk.size))
+        visit.chunks.append(((chunk.at or time.perf_counter()) - visit.started, chunk.size))
         if stage is self._stages[-1]:
             visit.flight.job.chunk(chunk)
 

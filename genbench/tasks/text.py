@@ -103,4 +103,6 @@ def answer(reply: str) -> str:
 
 def is_visible(text: str) -> bool:
     """Say whether there is anything to read, which spaces and zero-width characters are not."""
+    if text.isprintable():  # as nearly every token is
+        return bool(text.strip())
     return any(letter.isprintable() and not letter.isspace() for letter in text)

@@ -66,6 +66,8 @@ def test_the_rate_under_concurrency_is_that_of_the_full_system(toy):
     # One worker that takes 1 s: each request waits for the three before it, and the last ends at 11 s.
     lines = [Finished(index=0, issued_s=number, latency_s=4) for number in range(8)]
     assert derive.journal_figures(run, lines)[0] == 1
+    rate, latency = derive.journal_figures(run, [line.replace(late_s=4) for line in lines])
+    assert (rate, latency.mean) == (0.5, 4)
 
 
 def test_outputs_beyond_the_timed_ones_are_made_under_the_same_load(toy, gated, sent):

@@ -10,7 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pydantic import AliasPath, BaseModel, Field, NonNegativeInt, ValidationError
+from pydantic import AliasPath, BaseModel, Field, NonNegativeInt, TypeAdapter, ValidationError
+from typing_extensions import TypedDict  # pydantic refuses that of Python 3.11
 
 from genbench.core.records import Sample, Settings
 from genbench.models.base import Chunk, Output
@@ -23,6 +24,7 @@ from genbench.tasks.text import is_visible, messages
 EVENT_BYTES = 4 * SMALL_REPLY_BYTES  # vLLM's first event may list the ids of a long prompt
 BYTES_PER_TOKEN = 4096  # a token's event takes about 250
 CLOSING_S = 0.1  # for a reply to end after its last event, so that its connection can be used again
+EVENT_ENDS = (b"}\n\n\r\n", b"}\r\n\r\n\r\n")  # of a JSON event, and then of its HTTP chunk
 ENDED_BADLY = ("abort", "error", "cancelled", "content_filter", "timeout")
 FIXED_TEMPERATURE = re.compile(r"o\d|gpt-[5-9]")  # OpenAI's reasoning models refuse any other
 
@@ -33,19 +35,20 @@ class _Call(BaseModel):
     arguments: str | None = Field(None, validation_alias=AliasPath("function", "arguments"))
 
 
-class _Delta(BaseModel):
-    content: str | None = None
-    refusal: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[_Call] | None = None
+# What every token comes in is checked as dictionaries, which takes a third of the time of models.
+class _Delta(TypedDict, total=False):
+    content: str | None
+    refusal: str | None
+    reasoning: str | None
+    reasoning_content: str | None
+    tool_calls: list[_Call] | None
 
 
-class _Choice(BaseModel):
-    text: str | None = None
-    delta: _Delta | None = None
-    token_ids: list[NonNegativeInt] | None = None
-    finish_reason: str | None = None
+class _Choice(TypedDict, total=False):
+    text: str | None
+    delta: _Delta | None
+    token_ids: list[NonNegativeInt] | None
+    finish_reason: str | None
 
 
 def _detail(*path: str) -> Any:
@@ -66,21 +69,24 @@ class _Timings(BaseModel):
     decode: float | None = Field(default=None, ge=0, validation_alias="predicted_ms")
 
 
-class _Event(BaseModel):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
-    timings: _Timings | None = None
-    error: Any = None
-    message: Any = None  # of an error that is not wrapped
+class _Event(TypedDict, total=False):
+    choices: list[_Choice] | None
+    usage: _Usage | None
+    timings: _Timings | None
+    error: Any
+    message: Any  # of an error that is not wrapped
 
 
-async def _events(pieces: AsyncIterator[bytes], take: Callable[[bytes], None]) -> bool:
-    """Hand over the data of each server-sent event. Return whether the stream said that it was done.
+_parse_event: Callable[[bytes], _Event] = TypeAdapter(_Event).validator.validate_json
+
+
+async def _events(pieces: AsyncIterator[tuple[bytes, float]], take: Callable[[bytes, float], None]) -> bool:
+    """Hand over the data and the time of each server-sent event. Return whether the stream said that it was done.
 
     Lines stay bytes until they are whole, as a read may end inside a character.
     """
     rest, data = b"", list[bytes]()
-    async for piece in pieces:
+    async for piece, at in pieces:
         *lines, rest = (rest + piece).split(b"\n")
         if len(rest) > EVENT_BYTES:
             raise Failure(f"sent an oversized event (over {EVENT_BYTES:,} bytes)")
@@ -93,7 +99,7 @@ async def _events(pieces: AsyncIterator[bytes], take: Callable[[bytes], None]) -
             elif name == b"error":  # an earlier llama.cpp's
                 data.append(b'{"error":%s}' % value)
             elif data and not line.strip():
-                take(b"\n".join(data))
+                take(b"\n".join(data), at)
                 data = []
     return False
 
@@ -118,35 +124,36 @@ class _Text:
     told: bool = False
     untold: int = 0  # characters that no chunk has announced yet
 
-    def take(self, data: bytes) -> None:
+    def can_wait(self, read: bytes) -> bool:
+        """Say whether a read lies in the middle of the reply. The first token, an error and the end cannot wait."""
+        return self.told and read.endswith(EVENT_ENDS) and b"error" not in read
+
+    def take(self, data: bytes, at: float) -> None:
         try:
-            event = _Event.model_validate_json(data)
+            event = _parse_event(data)
         except ValidationError:
             raise Failure("sent a malformed event", said=self.quote(data.decode(errors="replace"))) from None
-        if error := event.error or (
-            event.choices is None and isinstance(event.message, str) and event.message
-        ):
+        choices, message = event.get("choices"), event.get("message")
+        if error := event.get("error") or (choices is None and isinstance(message, str) and message):
             raise Unserved("sent an error in its stream", said=self.quote(complaint(error)))
         self.events += 1
-        self.usage, self.timings = event.usage or self.usage, event.timings or self.timings
-        if event.choices:
-            self._add(event.choices[0])
+        self.usage, self.timings = event.get("usage") or self.usage, event.get("timings") or self.timings
+        if choices:
+            self._add(choices[0], at)
 
-    def _add(self, choice: _Choice) -> None:
-        said, delta = choice.text or "", choice.delta
-        if delta:
-            if thought := delta.reasoning_content or delta.reasoning:  # vLLM may send the same in both
-                self._write(thought, thinking=True)
-            said = said or delta.content or delta.refusal or ""
-        if said:
+    def _add(self, choice: _Choice, at: float) -> None:
+        delta, ending = choice.get("delta") or {}, choice.get("finish_reason")
+        if thought := delta.get("reasoning_content") or delta.get("reasoning"):  # vLLM may send both
+            self._write(thought, thinking=True)
+        if said := choice.get("text") or delta.get("content") or delta.get("refusal"):
             self._write(said, thinking=False)
-        for call in (delta and delta.tool_calls) or ():
+        for call in delta.get("tool_calls") or ():
             self._call(call)
-        self.token_ids += choice.token_ids or ()
-        stops = not self.ending and choice.finish_reason not in (None, "", "length")
-        self.ending = self.ending or choice.finish_reason
+        self.token_ids += choice.get("token_ids") or ()
+        stops = not self.ending and ending not in (None, "", "length")
+        self.ending = self.ending or ending
         if self.begun and (self.untold or stops):  # a stop on its own is the end token
-            self.job.chunk(Chunk(self.untold, () if self.told else tuple(self.token_ids)))
+            self.job.chunk(Chunk(self.untold, () if self.told else tuple(self.token_ids), at))
             self.untold, self.told = 0, True
 
     def _write(self, text: str, thinking: bool) -> None:
@@ -207,7 +214,7 @@ class TextExchange(Exchange):
         text, body = _Text(job, self.client.quote), self.fields | self._inputs(job.request.sample)
         limit = EVENT_BYTES + BYTES_PER_TOKEN * self.max_tokens
         async with self.client.stream("POST", self.route.path, limit, json=body) as reply:
-            done = await _events(reply.pieces, text.take)
+            done = await _events(reply.timed(text.can_wait), text.take)
             with suppress(TimeoutError, Disconnected):
                 async with asyncio.timeout(CLOSING_S):
                     await anext(reply.pieces, None)

@@ -4,6 +4,7 @@ aiohttp reads a streamed token in a third of httpx's time. It is imported on fir
 endpoint does not wait for it.
 """
 
+import asyncio
 import copy
 import io
 import json
@@ -11,7 +12,9 @@ import os
 import re
 import socket
 import ssl
-from collections.abc import AsyncIterator, Iterator, Mapping
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -33,6 +36,7 @@ KEEP_ALIVE_S = 2
 HEADER_BYTES = 1 << 16
 SMALL_REPLY_BYTES = 1 << 20
 QUOTED_CHARACTERS = 200
+HELD_READS = 32
 ROUTES = re.compile(r"(/v1(/(videos|images|audio|models|chat|completions)(/.*)?)?)?/*$")
 
 _adapter = cache(TypeAdapter)
@@ -96,10 +100,61 @@ class Reply:
             raise Failure("sent a malformed reply", said=said) from None
 
 
-@dataclass(frozen=True)
+class _Stopwatch(asyncio.Protocol):
+    """Stands between a connection and aiohttp until a reply ends, and notes when each read arrived.
+
+    Reads that can wait are passed on several at a time. A token then takes half the CPU that it would if it woke a
+    task and the parsers by itself, and no reply's time waits for the parsing of the others.
+    """
+
+    def __init__(self, response: Any, can_wait: Callable[[bytes], bool]) -> None:
+        self.body, self.can_wait, self.held = response.content, can_wait, list[tuple[bytes, float]]()
+        self.arrivals = deque([(self.body.total_bytes, time.perf_counter())])  # the body's length, and when
+        # Only a chunked body has an end that cannot be taken for one more read.
+        chunked = response.headers.get("transfer-encoding", "").lower() == "chunked"
+        if chunked and response.connection and (transport := response.connection.transport):
+            self.protocol = transport.get_protocol()
+            transport.set_protocol(self)
+            self.body.on_eof(lambda: transport.set_protocol(self.protocol))
+
+    def data_received(self, data: bytes) -> None:
+        self.held.append((data, time.perf_counter()))
+        if not self.can_wait(data) or len(self.held) >= HELD_READS:
+            self._pass_on()
+
+    def _pass_on(self) -> None:
+        held, self.held = self.held, []
+        for data, at in held:
+            self.protocol.data_received(data)
+            self.arrivals.append((self.body.total_bytes, at))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._pass_on()
+        self.protocol.connection_lost(error)
+
+    def pause_writing(self) -> None:
+        self.protocol.pause_writing()
+
+    def resume_writing(self) -> None:
+        self.protocol.resume_writing()
+
+
 class Stream:
-    pieces: AsyncIterator[bytes]  # the body, cut wherever the network cut it
-    headers: Mapping[str, str]
+    def __init__(self, response: Any, limit: int) -> None:
+        self._response = response
+        self.headers: Mapping[str, str] = response.headers
+        self.pieces = _pieces(response, limit)  # the body, cut wherever the network cut it
+
+    async def timed(self, can_wait: Callable[[bytes], bool]) -> AsyncIterator[tuple[bytes, float]]:
+        """Yield the pieces, each with the time at which it arrived. `can_wait` is asked about each raw read."""
+        arrivals, given = _Stopwatch(self._response, can_wait).arrivals, 0
+        async for block in self.pieces:
+            start, end = given, given + len(block)
+            while given < end:
+                upto, at = arrivals.popleft() if arrivals else (end, time.perf_counter())
+                if upto > given:
+                    yield block[given - start : upto - start], at
+                    given = min(upto, end)
 
 
 class Client:
@@ -143,7 +198,7 @@ class Client:
         with _disconnections():
             async with self._session.request(method, url, allow_redirects=False, **content) as response:
                 if 200 <= (status := response.status) < 300:
-                    yield Stream(_pieces(response, limit), response.headers)
+                    yield Stream(response, limit)
                     return
                 body = b"".join([piece async for piece in _pieces(response, SMALL_REPLY_BYTES)])
         kind = "a redirect, which is never followed" if 300 <= status < 400 else responses.get(status)

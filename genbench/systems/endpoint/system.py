@@ -122,6 +122,8 @@ class EndpointSystem:
         return isinstance(end, Output)
 
     async def _output(self, job: Job, submitted: float, tidying: Tidying) -> Output:
+        if job.sent:
+            job.sent()
         sent, timeout_s = time.perf_counter(), self._timeout_s(job.request)
         try:
             async with asyncio.timeout(timeout_s):
@@ -140,7 +142,7 @@ class EndpointSystem:
             self._warm_up_s = max(took, self._warm_up_s or 0)
         rest = took - sum(claimed.values())
         stages = claimed | {"transport": rest} if claimed and rest >= 0 else {"request": took}
-        output = replace(output, stages_s={"client_queue": sent - submitted} | stages)
+        output = replace(output, stages_s=stages if job.sent else {"client_queue": sent - submitted} | stages)
         return replace(output, pending=cache(partial(self._exchange.for_keeping, output)))
 
     def _timeout_s(self, request: Request) -> float | None:

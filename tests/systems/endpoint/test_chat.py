@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import time
+from itertools import pairwise
 
 import pytest
 from fastapi import FastAPI, Request, Response
@@ -137,10 +138,10 @@ def test_a_stream_may_be_cut_anywhere(end):
 
     async def single_bytes():
         for byte in stream.replace(b"\n", end):
-            yield bytes([byte])
+            yield bytes([byte]), 0
 
     found = []
-    assert asyncio.run(chat._events(single_bytes(), found.append))
+    assert asyncio.run(chat._events(single_bytes(), lambda data, at: found.append(data)))
     assert [json.loads(data) for data in found] == [json.loads(delta(content="né 猫 \u2028🐈")[5:]), {}]
 
 
@@ -337,3 +338,22 @@ def test_a_client_that_falls_behind_says_so(run, monkeypatch):
     ).result
     assert result["performance"]["client_lag_s"] > 5 * system.TICK_S
     assert any("bottleneck" in text for text in result["warnings"])
+
+
+def test_at_a_fixed_concurrency_the_clients_own_delay_is_lateness_and_not_latency(run, monkeypatch):
+    begin = system.EndpointSystem._begin
+    monkeypatch.setattr(system.EndpointSystem, "_begin", lambda *given: (time.sleep(0.02), begin(*given)))
+    ended = run(Scripted(), "--concurrency", 1)
+    assert all(line["late_s"] >= 0.02 and "client_queue" not in line["stages_s"] for line in ended.lines)
+    for before, after in pairwise(ended.lines):
+        assert after["issued_s"] - after["late_s"] == pytest.approx(before["issued_s"] + before["latency_s"])
+    assert ended.result["performance"]["samples_per_s"] < 1 / 0.02
+
+
+@pytest.mark.parametrize(
+    "end", [[DONE], [event(error={"message": "Out of memory"})], [b"data: [DO", 0.01, b"NE]\n\n"]]
+)
+def test_the_end_and_an_error_are_seen_although_the_server_keeps_the_stream_open(ask, end):
+    spaced = [step for piece in said() for step in (piece, 0.01)]
+    output, chunks = ask([*spaced, *end, 600])
+    assert (sizes(chunks), output.failed) == ([3, 4, 6, 5, 0], b"error" in end[0])
