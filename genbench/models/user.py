@@ -181,7 +181,8 @@ class UserEngine:
         while batch := take(0):
             names = [self._name(request.sample) for request in batch if request.sample.index >= 0]
             when = f"on sample{'s' * (len(names) > 1)} {', '.join(names)}" if names else "in the warm-up"
-            watching = nullcontext if names else self.family.code.imports.watching  # which takes time
+            # While outputs are saved, other threads import too.
+            watching = nullcontext if names else self.family.code.imports.watching
             requests = [watched(self._request(request), self.family.read) for request in batch]
             with watching():
                 values = _call(partial(self._values, requests), when)

@@ -27,14 +27,22 @@ class Imports:
         self.module = ""  # the name of the one that defines the engine
         self._loaded = _LOADED[engine]
         self._found: tuple[int, EngineUse] = -1, EngineUse()
+        self._modules = frozenset[str]()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        before = set(sys.modules)
+        before = self._present()
         try:
             yield
         finally:
-            self._loaded.update(set(sys.modules) - before)
+            if (after := self._present()) is not before:
+                self._loaded.update(after - before)
+
+    def _present(self) -> frozenset[str]:
+        """List the modules only if their number has changed. Listing takes milliseconds, and every chunk asks."""
+        if len(self._modules) != len(sys.modules):
+            self._modules = frozenset(sys.modules)
+        return self._modules
 
     def found(self) -> EngineUse:
         if self._found[0] != (count := len(self._loaded)):

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from genbench.core.plugin import watched
 from genbench.core.records import AssetRecord, Generation, Media, Sample, Settings
 from genbench.core.store import RunFolder
 from genbench.gate import changes
-from genbench.models import random_weights, user
+from genbench.models import random_weights, user, user_imports
 from genbench.models.base import Chunk, Output, Placement, Request
 from genbench.tasks import audio, datasets
 from tests import engines
@@ -326,6 +327,25 @@ def test_what_it_imports_is_recorded_and_compared_and_resume_refuses_a_change(
     finally:
         for name in ("our_top", "our_kit", "our_kit.loaded", "our_lazy_one", "theirs"):
             sys.modules.pop(name, None)
+
+
+def test_watching_a_chunk_lists_no_modules_unless_it_imported_one(monkeypatch):
+    """Otherwise a streaming engine would be slower in the probes for a cache than when it is timed."""
+    listings = []
+
+    class Modules(dict):
+        def __iter__(self):
+            listings.append(len(self))
+            return super().__iter__()
+
+    monkeypatch.setattr(user_imports, "sys", SimpleNamespace(modules=(modules := Modules(early=None))))
+    monkeypatch.setitem(user_imports._LOADED, "ours", loaded := set())
+    imports = user_imports.Imports("ours")
+    for chunk in range(10):
+        with imports.watching():
+            if chunk == 5:
+                modules["lazy"] = None
+    assert (listings, loaded) == ([1, 2], {"lazy"})
 
 
 @pytest.mark.slow
