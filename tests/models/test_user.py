@@ -357,7 +357,9 @@ def test_workers_and_sweeps(genbench, tmp_path):
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
         arguments = ("--samples", 40, "--scenario", "offline", "--sweep", "batch-size=1,4", "--json")
         swept = genbench("image", "--profile", "mini", "--engine", engine, *arguments)
-    assert [point["result"]["verdict"] for point in json.loads(swept.out)["points"]] == ["pass", "pass"]
+    results = [point["result"] for point in json.loads(swept.out)["points"]]
+    # Scoring models with random weights cannot vouch for a user's engine.
+    assert [(one["verdict"], bool(one["baseline"])) for one in results] == [("ungated", True)] * 2
 
 
 @pytest.mark.parametrize(("task", "architecture"), [("image", "sdxl-mini"), ("video", "wan-mini")])
