@@ -23,8 +23,9 @@ class Finished(Record):
     varied: bool = False  # the system had seen the input, so this is the output of a varied one
     query: int | None = None
     turn: int | None = None  # its place in that query, which is the order in which the system takes them up
-    issued_s: float | None = None  # when it was due, since the first query. Its latency counts from then
-    late_s: float | None = None  # how long after that genbench issued it, where LoadGen did not
+    # When it was due, or at a fixed concurrency sent, since the first query. Its latency counts from then.
+    issued_s: float | None = None
+    late_s: float | None = None  # how long after it was due genbench issued it, where LoadGen did not
     latency_s: float | None = None
     chunks: list[tuple[float, float]] = []  # of a streamed output: the seconds since its issue, and its size
     file: str | None = Field(default=None, pattern=OUTPUT_NAME)  # in outputs/; None: it was not kept

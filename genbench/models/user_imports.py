@@ -39,7 +39,7 @@ class Imports:
                 self._loaded.update(after - before)
 
     def _present(self) -> frozenset[str]:
-        """List the modules only if their number has changed. Listing takes milliseconds, and every chunk asks."""
+        """List the modules only if their number has changed. There are thousands, and every chunk asks."""
         if len(self._modules) != len(sys.modules):
             self._modules = frozenset(sys.modules)
         return self._modules

@@ -94,7 +94,7 @@ class _Paced(Exchange):
         raise self.failure
 
     def begin(self, ready: _Ready, due: float) -> Job:
-        """Open a request, whose clock has run since it was due."""
+        """Open a request. Its clock has run since it was due, unless the scenario's `job` starts it again."""
         with self.changed:
             self.expect([key := next(self.keys)], now := time.perf_counter())
             issued = Issued(key, ready.place, ready.sample, self.queries, due, [], ready.varied, now - due)

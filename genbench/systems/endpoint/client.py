@@ -100,11 +100,11 @@ class Reply:
             raise Failure("sent a malformed reply", said=said) from None
 
 
-class _Stopwatch(asyncio.Protocol):
+class _TimedReads(asyncio.Protocol):
     """Stands between a connection and aiohttp until a reply ends, and notes when each read arrived.
 
-    Reads that can wait are passed on several at a time. A token then takes half the CPU that it would if it woke a
-    task and the parsers by itself, and no reply's time waits for the parsing of the others.
+    Reads that can wait are passed on several at a time. That takes less CPU than waking a task and the parsers
+    for each token.
     """
 
     def __init__(self, response: Any, can_wait: Callable[[bytes], bool]) -> None:
@@ -147,7 +147,7 @@ class Stream:
 
     async def timed(self, can_wait: Callable[[bytes], bool]) -> AsyncIterator[tuple[bytes, float]]:
         """Yield the pieces, each with the time at which it arrived. `can_wait` is asked about each raw read."""
-        arrivals, given = _Stopwatch(self._response, can_wait).arrivals, 0
+        arrivals, given = _TimedReads(self._response, can_wait).arrivals, 0
         async for block in self.pieces:
             start, end = given, given + len(block)
             while given < end:
